@@ -1,0 +1,9 @@
+//! A global allocator and a GPU heap with a memory budget.
+
+#![deny(missing_docs)]
+
+pub mod source;
+mod stats;
+
+pub use source::AllocError;
+pub use stats::{Pressure, Stats};
