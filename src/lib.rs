@@ -4,6 +4,8 @@
 
 pub mod source;
 mod stats;
+#[allow(dead_code, unused_imports, unused_macros)]
+mod sys;
 
 pub use source::AllocError;
 pub use stats::{Pressure, Stats};

@@ -1,0 +1,71 @@
+//! Files, stderr and the environment, without buffers of our own.
+
+use super::{errno, keeping_errno};
+use core::ffi::{CStr, c_char, c_int};
+
+/// A file that is open for reading.
+pub(crate) struct File(c_int);
+
+impl File {
+    pub(crate) fn open(path: &CStr) -> Option<Self> {
+        // SAFETY: `path` ends in a NUL.
+        let open = || unsafe { libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) };
+        let descriptor = keeping_errno(open);
+        (descriptor >= 0).then(|| Self(descriptor))
+    }
+
+    /// The number of bytes read, zero at the end, or `None` on an error.
+    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> Option<usize> {
+        // SAFETY: the kernel writes at most `buffer.len()` bytes to `buffer`.
+        uninterrupted(|| unsafe { libc::read(self.0, buffer.as_mut_ptr().cast(), buffer.len()) })
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is ours, and this is its only close.
+        keeping_errno(|| unsafe { libc::close(self.0) });
+    }
+}
+
+pub(crate) fn write_stderr(mut bytes: &[u8]) {
+    while !bytes.is_empty() {
+        // SAFETY: the kernel reads at most `bytes.len()` bytes from `bytes`.
+        let write =
+            || unsafe { libc::write(libc::STDERR_FILENO, bytes.as_ptr().cast(), bytes.len()) };
+        match uninterrupted(write) {
+            Some(written) if written > 0 => bytes = &bytes[written..],
+            _ => return,
+        }
+    }
+}
+
+fn uninterrupted(mut transfer: impl FnMut() -> isize) -> Option<usize> {
+    keeping_errno(|| {
+        loop {
+            match usize::try_from(transfer()) {
+                Err(_) if errno() == libc::EINTR => {}
+                result => return result.ok(),
+            }
+        }
+    })
+}
+
+/// Calls `visit` with the name and the value of each environment variable.
+pub(crate) fn for_each_env(mut visit: impl FnMut(&[u8], &[u8])) {
+    unsafe extern "C" {
+        static mut environ: *const *const c_char;
+    }
+    // SAFETY: `environ` is null or a null-ended array of C strings. Whoever changes the
+    // environment must rule out concurrent readers, as `std::env::set_var` requires.
+    unsafe {
+        let mut entry = environ;
+        while !entry.is_null() && !(*entry).is_null() {
+            let text = CStr::from_ptr(*entry).to_bytes();
+            if let Some(at) = text.iter().position(|&byte| byte == b'=') {
+                visit(&text[..at], &text[at + 1..]);
+            }
+            entry = entry.add(1);
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Starting, watching, fencing and parking threads.
+
+use super::files::File;
+use super::{errno, keeping_errno};
+use core::ffi::{CStr, c_void};
+use core::sync::atomic::AtomicU32;
+use core::time::Duration;
+use core::{mem, ptr};
+
+/// A number, never zero, that no other running thread has. A forked child's thread keeps it.
+pub(crate) fn current_thread() -> usize {
+    // SAFETY: `pthread_self` has no preconditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// The id that [`thread_is_gone`] takes. It changes in a forked child.
+pub(crate) fn kernel_thread_id() -> u32 {
+    // SAFETY: `gettid` has no preconditions.
+    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
+/// `true` only if this process certainly has no such thread.
+pub(crate) fn thread_is_gone(kernel_id: u32) -> bool {
+    keeping_errno(|| {
+        // SAFETY: signal 0 checks for the thread and sends nothing.
+        let failed = unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), kernel_id, 0) };
+        failed != 0 && errno() == libc::ESRCH
+    })
+}
+
+/// Whether the process has threads besides the caller and `ignored` others. `true` if unknown.
+pub(crate) fn has_other_threads(ignored: usize) -> bool {
+    const FIELDS_FROM_NAME_TO_THREADS: usize = 18;
+    let count = || {
+        let mut text = [0; 512];
+        let len = File::open(c"/proc/self/stat")?.read(&mut text)?;
+        let after_name = text[..len].rsplit(|&byte| byte == b')').next()?;
+        let field = after_name.split(|&byte| byte == b' ').nth(FIELDS_FROM_NAME_TO_THREADS)?;
+        str::from_utf8(field).ok()?.parse::<usize>().ok()
+    };
+    count().is_none_or(|count| count > ignored + 1)
+}
+
+/// Runs a function as a thread ends, after its `thread_local!` destructors.
+#[derive(Clone, Copy)]
+pub(crate) struct ExitHook(libc::pthread_key_t);
+
+impl ExitHook {
+    pub(crate) fn new(at_exit: extern "C" fn(*mut c_void)) -> Option<Self> {
+        let mut key = 0;
+        // SAFETY: `key` is writable, and `keep_library_loaded` keeps `at_exit` callable.
+        (unsafe { libc::pthread_key_create(&mut key, Some(at_exit)) } == 0).then_some(Self(key))
+    }
+
+    /// Asks for the call on this thread. One that is past its last round of destructors gets none.
+    pub(crate) fn arm(self) {
+        // SAFETY: the key is never deleted, and its value is never read through.
+        keeping_errno(|| unsafe { libc::pthread_setspecific(self.0, ptr::dangling()) });
+    }
+}
+
+/// How much stack a helper thread gets.
+#[derive(Clone, Copy)]
+pub(crate) enum Stack {
+    /// Enough for the allocator's own code.
+    Small = 256 << 10,
+    /// What Rust gives a thread, for running the program's code.
+    Full = 2 << 20,
+}
+
+/// Starts a detached thread that handles no signals, without calling the global allocator.
+///
+/// # Safety
+///
+/// It must be sound to call `run(argument)` on another thread.
+pub(crate) unsafe fn spawn(
+    name: &'static CStr,
+    stack: Stack,
+    run: extern "C" fn(*mut c_void) -> *mut c_void,
+    argument: *mut c_void,
+) -> bool {
+    // SAFETY: each C structure is initialised by its own function before use, and the caller
+    // vouches for `run`. The thread is named before it is detached, while its handle is valid.
+    keeping_errno(|| unsafe {
+        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let (mut attributes, mut thread) = (mem::zeroed(), mem::zeroed());
+        libc::pthread_attr_init(&mut attributes);
+        libc::pthread_attr_setstacksize(&mut attributes, stack as usize);
+        let mut error = libc::pthread_create(&mut thread, &attributes, run, argument);
+        if error == libc::EINVAL {
+            // The program's thread-locals do not fit that stack.
+            error = libc::pthread_create(&mut thread, ptr::null(), run, argument);
+        }
+        libc::pthread_attr_destroy(&mut attributes);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        if error == 0 {
+            libc::pthread_setname_np(thread, name.as_ptr());
+            libc::pthread_detach(thread);
+        }
+        error == 0
+    })
+}
+
+pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
+    let timeout = timeout.map(|timeout| {
+        // SAFETY: a `timespec` is plain integers.
+        let mut time: libc::timespec = unsafe { mem::zeroed() };
+        time.tv_sec = timeout.as_secs().min(i32::MAX as u64) as _;
+        time.tv_nsec = timeout.subsec_nanos().into();
+        time
+    });
+    let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+    let wait = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: the kernel only reads the word and the time-out, which both outlive the call.
+    keeping_errno(|| unsafe {
+        libc::syscall(libc::SYS_futex, word.as_ptr(), wait, expected, timeout)
+    });
+}
+
+pub(crate) fn futex_wake(word: &AtomicU32, count: i32) {
+    let wake = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: the kernel uses the address only as a key.
+    keeping_errno(|| unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), wake, count) });
+}
+
+pub(crate) fn register_for_fences() -> bool {
+    membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
+}
+
+pub(crate) fn fence_all_threads() -> bool {
+    let fence = || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+    fence() || (register_for_fences() && fence())
+}
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: `membarrier` touches no memory of ours.
+    keeping_errno(|| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) }) == 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_joined_thread_is_gone_and_this_one_is_not() {
+        let ended = std::thread::spawn(kernel_thread_id).join().unwrap();
+        // The kernel reaps a thread a moment after it wakes the joiner.
+        while !thread_is_gone(ended) {
+            std::thread::yield_now();
+        }
+        assert!(!thread_is_gone(kernel_thread_id()));
+    }
+
+    #[test]
+    fn other_threads_are_counted() {
+        assert!(std::thread::spawn(|| has_other_threads(0)).join().unwrap());
+        assert!(!has_other_threads(100_000));
+    }
+}
