@@ -2,6 +2,8 @@
 
 #![deny(missing_docs)]
 
+#[allow(dead_code, unused_imports)]
+mod settings;
 pub mod source;
 mod stats;
 #[allow(dead_code, unused_imports, unused_macros)]

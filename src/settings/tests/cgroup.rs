@@ -1,0 +1,160 @@
+//! Limits read from fixture files that are laid out as the kernel's are.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+
+use crate::settings::limit::share_of_memory;
+use crate::settings::{Limit, LimitOrigin, Share, cgroup, host_limit};
+
+const V1_NO_LIMIT: &str = "9223372036854771712\n";
+
+fn v1_mount(top: &str) -> String {
+    format!(
+        "37 36 0:33 {top} /sys/cpu rw - cgroup cgroup rw,cpu\n\
+         40 36 0:36 {top} /sys/memory ro,nosuid master:9 - cgroup cgroup rw,blkio,memory\n"
+    )
+}
+
+fn v2_mount(top: &str) -> String {
+    format!("46 36 0:42 {top} /sys rw shared:4 master:2 - cgroup2 cgroup2 rw,nsdelegate\n")
+}
+
+/// The limit of a process with these two `/proc` files, and `files` under `/sys`.
+fn limit(groups: &str, mounts: &str, files: &[(&str, &str)]) -> Option<usize> {
+    let root = tempfile::tempdir().unwrap();
+    let proc = [("cgroup", groups), ("mountinfo", mounts)];
+    for (directory, files) in [("proc/self", &proc[..]), ("sys", files)] {
+        for (name, text) in files {
+            let path = root.path().join(directory).join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+    }
+    cgroup::memory_limit(root.path().as_os_str().as_bytes())
+}
+
+#[test]
+fn v2_takes_the_tightest_on_the_path_and_no_other() {
+    for [top, middle, own] in [["100", "200", "max"], ["300", "100", "200"], ["max", "max", "100"]]
+    {
+        let files = [
+            ("a/memory.max", top),
+            ("a/b:c/memory.max", middle),
+            ("a/b:c/d/memory.max", own),
+            ("a/b:c/d/child/memory.max", "1\n"),
+            ("a/sibling/memory.max", "2\n"),
+        ];
+        assert_eq!(limit("0::/a/b:c/d\n", &v2_mount("/"), &files), Some(100));
+    }
+}
+
+#[test]
+fn v1_takes_the_tightest_on_the_path() {
+    let files = [
+        ("memory/memory.limit_in_bytes", V1_NO_LIMIT),
+        ("memory/a/memory.limit_in_bytes", "100\n"),
+        ("memory/a/b/memory.limit_in_bytes", "200\n"),
+        ("cpu/a/b/memory.limit_in_bytes", "1\n"),
+    ];
+    assert_eq!(limit("5:cpu:/x\n4:blkio,memory:/a/b\n", &v1_mount("/"), &files), Some(100));
+}
+
+#[test]
+fn both_spellings_of_no_limit_are_none() {
+    assert_eq!(limit("0::/\n", &v2_mount("/"), &[("memory.max", "max\n")]), None);
+    for text in [V1_NO_LIMIT, "9223372036854710272\n", "18446744073709551615\n"] {
+        let files = [("memory/memory.limit_in_bytes", text)];
+        assert_eq!(limit("4:memory:/\n", &v1_mount("/"), &files), None);
+    }
+}
+
+#[test]
+fn with_both_versions_the_memory_controller_decides() {
+    let mounts = v2_mount("/") + &v1_mount("/");
+    let files = [("memory/a/memory.limit_in_bytes", "100\n"), ("b/memory.max", "50\n")];
+    assert_eq!(limit("4:memory:/a\n0::/b\n", &mounts, &files), Some(100));
+    assert_eq!(limit("0::/b\n4:memory:/a\n", &mounts, &files), Some(100));
+    assert_eq!(limit("5:cpu:/a\n0::/b\n", &mounts, &files), Some(50));
+}
+
+#[test]
+fn a_bind_mount_starts_at_the_container() {
+    let files =
+        [("memory/memory.limit_in_bytes", "200\n"), ("memory/job/memory.limit_in_bytes", "100\n")];
+    let mounts = v1_mount("/docker/abc");
+    assert_eq!(limit("4:memory:/docker/abc\n", &mounts, &files), Some(200));
+    assert_eq!(limit("4:memory:/docker/abc/job\n", &mounts, &files), Some(100));
+}
+
+#[test]
+fn v1_sees_a_limit_above_the_mount() {
+    let stat = "cache 1\nhierarchical_memory_limit 100\nhierarchical_memsw_limit 50\n";
+    let files = [("memory/memory.limit_in_bytes", V1_NO_LIMIT), ("memory/memory.stat", stat)];
+    assert_eq!(limit("4:memory:/task/abc\n", &v1_mount("/task/abc"), &files), Some(100));
+}
+
+#[test]
+fn a_namespace_starts_at_the_container() {
+    let files = [("memory.max", "100\n")];
+    for top in ["/", "/../..", "/docker/abc"] {
+        assert_eq!(limit("0::/\n", &v2_mount(top), &files), Some(100), "{top}");
+    }
+    assert_eq!(limit("0::/not/visible\n", &v2_mount("/"), &files), Some(100));
+    assert_eq!(limit("0::/../outside\n", &v2_mount("/"), &files), None);
+}
+
+#[test]
+fn a_mount_of_another_group_does_not_count() {
+    let mounts = "9 8 0:42 /ab /sys/other rw - cgroup2 none rw\n".to_owned() + &v2_mount("/");
+    let files = [("other/memory.max", "1\n"), ("abc/memory.max", "100\n")];
+    assert_eq!(limit("0::/abc\n", &mounts, &files), Some(100));
+}
+
+#[test]
+fn escapes_in_mountinfo_are_undone() {
+    let mounts = "9 8 0:42 /a\\134x2db /sys/my\\040groups rw - cgroup2 none rw";
+    let files = [("my groups/c/memory.max", "100\n")];
+    assert_eq!(limit("0::/a\\x2db/c\n", mounts, &files), Some(100));
+}
+
+#[test]
+fn long_files_and_long_lines_are_read_through() {
+    let volumes = "50 20 8:1 /volume /mnt/volume rw - ext4 /dev/sda1 rw\n".repeat(2000);
+    let files = [("memory.max", "100\n"), ("decoy/memory.max", "1\n")];
+    // Whatever follows a full buffer is no line of its own, however much it looks like one.
+    for len in [2559, 2560, 2561, 5120, 20_000] {
+        let long = "x".repeat(len) + "9 8 0:42 / /sys/decoy rw - cgroup2 none rw\n";
+        let mounts = [&*volumes, &long, &v2_mount("/"), &volumes].concat();
+        assert_eq!(limit("0::/\n", &mounts, &files), Some(100));
+    }
+}
+
+#[test]
+fn missing_or_broken_files_give_no_limit() {
+    assert_eq!(cgroup::memory_limit(b"/no/such/root"), None);
+    assert_eq!(limit("", &v2_mount("/"), &[("memory.max", "100\n")]), None);
+    assert_eq!(limit("0::/\n", "1 2 3\n\n- - - - - -\n", &[("memory.max", "100\n")]), None);
+    for text in ["", "-1\n", "12abc\n", "99999999999999999999999\n"] {
+        assert_eq!(limit("0::/\n", &v2_mount("/"), &[("memory.max", text)]), None);
+    }
+}
+
+#[test]
+fn a_share_is_of_the_smaller_total_and_says_which() {
+    let resolve = |cgroup, physical| {
+        let (bytes, origin) = share_of_memory(Share::AUTO, cgroup, physical);
+        (bytes, origin.to_string())
+    };
+    let (small, large) = (Some(500 << 20), Some(1 << 30));
+    let of = |whose| (450 << 20, format!("MILLPOND_LIMIT, 90% of the {whose}'s 500.0 MiB"));
+    assert_eq!([resolve(small, large), resolve(small, None)], [of("cgroup"), of("cgroup")]);
+    assert_eq!([resolve(large, small), resolve(None, small)], [of("machine"), of("machine")]);
+    assert_eq!(resolve(None, None).0, usize::MAX);
+}
+
+#[test]
+fn this_machine_has_a_total() {
+    assert_eq!(host_limit(Limit::Bytes(7)), (7, LimitOrigin::Variable));
+    let (bytes, origin) = host_limit(Limit::Share(Share::AUTO));
+    assert!((1 << 20..crate::sys::physical_memory().unwrap()).contains(&bytes), "{origin}");
+}

@@ -1,0 +1,106 @@
+//! Short byte strings and lines of files, in buffers of a fixed size.
+
+use core::ffi::CStr;
+use core::fmt;
+
+use crate::sys;
+
+/// A path of fewer than `N` bytes, which lives where it is declared.
+#[derive(Clone)]
+pub(crate) struct FixedPath<const N: usize> {
+    /// Zero from `len` on, and `len < N`, so there is always a terminator.
+    bytes: [u8; N],
+    len: usize,
+}
+
+impl<const N: usize> FixedPath<N> {
+    /// A copy of `bytes`, if they fit.
+    pub(super) fn new(bytes: &[u8]) -> Option<Self> {
+        let mut path = Self { bytes: [0; N], len: 0 };
+        path.push(bytes)?;
+        Some(path)
+    }
+
+    /// Appends all of `more`, or nothing if it does not fit or holds a NUL.
+    pub(super) fn push(&mut self, more: &[u8]) -> Option<()> {
+        if more.len() >= N - self.len || more.contains(&0) {
+            return None;
+        }
+        self.bytes[self.len..][..more.len()].copy_from_slice(more);
+        self.len += more.len();
+        Some(())
+    }
+
+    pub(super) fn truncate(&mut self, len: usize) {
+        if let Some(tail) = self.bytes.get_mut(len..self.len) {
+            tail.fill(0);
+            self.len = len;
+        }
+    }
+
+    /// The path as the environment gave it, which need not be UTF-8.
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+
+    pub(crate) fn as_c_str(&self) -> &CStr {
+        CStr::from_bytes_until_nul(&self.bytes).unwrap_or_default()
+    }
+}
+
+impl<const N: usize> PartialEq for FixedPath<N> {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_bytes() == other.as_bytes()
+    }
+}
+
+impl<const N: usize> fmt::Debug for FixedPath<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_c_str().fmt(f)
+    }
+}
+
+/// Shows the start of outside text on one line, with control characters escaped.
+pub(super) struct Excerpt<'a>(pub(super) &'a [u8]);
+
+impl fmt::Display for Excerpt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.split_at_checked(40) {
+            Some((start, [_, ..])) => write!(f, "{}...", start.escape_ascii()),
+            _ => self.0.escape_ascii().fmt(f),
+        }
+    }
+}
+
+/// Calls `visit` with each line of the file that is shorter than `N` bytes, and skips the others.
+///
+/// A file that cannot be opened has no lines.
+pub(super) fn for_each_line<const N: usize>(path: &CStr, mut visit: impl FnMut(&[u8])) {
+    let Some(mut file) = sys::File::open(path) else { return };
+    let mut buffer = [0; N];
+    let (mut filled, mut skipping) = (0, false);
+    loop {
+        match file.read(&mut buffer[filled..]) {
+            // Half a line could be half a number.
+            None => return,
+            Some(0) => break,
+            Some(count) => filled += count,
+        }
+        let mut start = 0;
+        while let Some(len) = buffer[start..filled].iter().position(|&byte| byte == b'\n') {
+            if !skipping {
+                visit(&buffer[start..start + len]);
+            }
+            skipping = false;
+            start += len + 1;
+        }
+        buffer.copy_within(start..filled, 0);
+        filled -= start;
+        if filled == N {
+            (filled, skipping) = (0, true);
+        }
+    }
+    if filled > 0 && !skipping {
+        visit(&buffer[..filled]);
+    }
+}
