@@ -3,11 +3,16 @@
 #![deny(missing_docs)]
 
 #[allow(dead_code, unused_imports)]
+pub mod layer;
+#[allow(dead_code)]
+mod records;
+#[allow(dead_code, unused_imports)]
 mod settings;
 pub mod source;
 mod stats;
 #[allow(dead_code, unused_imports, unused_macros)]
 mod sys;
 
+pub use layer::PressureGuard;
 pub use source::AllocError;
 pub use stats::{Pressure, Stats};

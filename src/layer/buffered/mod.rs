@@ -1,0 +1,209 @@
+//! Best fit over free ranges, with splitting and merging.
+//!
+//! # Invariants
+//!
+//! The inner source is never asked for memory, nor given any, under the book's lock. A span whose
+//! pages are being committed or purged is first taken out of the free ranges, so nobody else can
+//! be given it. Only the rare growth of the book's own tables maps pages under the lock.
+//!
+//! # Progress
+//!
+//! Blocking, for the length of a tree operation. A request that has failed also waits for one
+//! step of a running sweep. Locks are taken in the order `sweeping`, `book`.
+
+mod book;
+mod place;
+mod plan;
+mod ranges;
+mod resize;
+mod segment;
+mod sweep;
+mod tree;
+
+pub use plan::{DivisionPlan, PlanError};
+
+use super::locked::{Guard, Locked};
+use crate::source::{Addr, AllocError, Block, Request, Source, Usage};
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicUsize, const_fn};
+use book::Book;
+
+/// Takes large segments from the inner source, and serves requests from them by best fit.
+///
+/// A range is always split down to the request, and freed ranges merge within their segment. Over
+/// a source with [`Paging`](crate::source::Paging), segments are reservations: pages are committed
+/// as blocks need them, committed ranges are preferred, and free pages can be purged. When the
+/// inner source fails, the layer gives back what it can and asks again.
+///
+/// It is shareable as it is. Its records sit in a [`Locked`], and calls to the inner source are
+/// made outside that lock. Dropping it returns every segment that has no live block.
+pub struct Buffered<S: Source> {
+    inner: S,
+    quantum: usize,
+    segment_size: fn(usize, usize) -> usize,
+    book: Locked<Book>,
+    sweeping: Locked<()>,
+    /// Committed bytes that are free, copied from the book for readers without the lock.
+    cached: AtomicUsize,
+}
+
+impl<S: Source> Buffered<S> {
+    const_fn! {
+        /// Serves blocks in multiples of `quantum`, with the default division plan.
+        ///
+        /// # Panics
+        ///
+        /// If `quantum` is not a power of two.
+        pub fn new(inner: S, quantum: usize) -> Self {
+            Self::with_plan(inner, quantum, DivisionPlan::DEFAULT)
+        }
+    }
+
+    const_fn! {
+        /// Like [`new`](Self::new), with a division plan of your own.
+        pub fn with_plan(inner: S, quantum: usize, plan: DivisionPlan) -> Self {
+            assert!(quantum.is_power_of_two(), "the quantum must be a power of two");
+            Self {
+                inner,
+                quantum,
+                segment_size: |_, reserved| reserved.clamp(2 << 20, 64 << 20),
+                book: Locked::new(Book::new(plan)),
+                sweeping: Locked::new(()),
+                cached: AtomicUsize::new(0),
+            }
+        }
+    }
+
+    /// Chooses the size of a new segment from the request's size and the sum of the present
+    /// segments. By default it is that sum, kept within 2 to 64 MiB.
+    ///
+    /// A segment is never smaller than its request, and is halved while the inner source refuses.
+    pub const fn with_segment_size(mut self, size: fn(usize, usize) -> usize) -> Self {
+        self.segment_size = size;
+        self
+    }
+
+    /// The source inside.
+    pub const fn inner(&self) -> &S {
+        &self.inner
+    }
+
+    /// The division plan in use.
+    pub fn plan(&self) -> DivisionPlan {
+        self.book.lock().ranges.plan
+    }
+
+    /// The bytes that are held from the inner source but not in use.
+    pub fn cached_bytes(&self) -> usize {
+        // ORDERING: Relaxed. Only a figure; the book has the truth.
+        self.cached.load(Relaxed)
+    }
+
+    /// Releases blocks of one size in one turn of the lock.
+    ///
+    /// # Safety
+    ///
+    /// Each address is that of a live block of `size` bytes from this source, not used again.
+    pub(crate) unsafe fn release_all(&self, addrs: &mut [usize], size: usize) {
+        addrs.sort_unstable();
+        let mut book = self.book.lock();
+        for run in addrs.chunk_by(|low, high| low + size == *high) {
+            let (mut start, end) = (run[0], run[0] + run.len() * size);
+            while start < end {
+                let part = start..end.min(book.segment_at(start).span().end);
+                start = part.end;
+                book.put_back(part);
+            }
+        }
+        book.pieces -= addrs.len();
+        book.in_use -= addrs.len() * size;
+        self.unlock(book);
+    }
+
+    fn unlock(&self, book: Guard<'_, Book>) {
+        // ORDERING: Relaxed. See `cached_bytes`.
+        self.cached.store(book.committed - book.in_use, Relaxed);
+    }
+
+    fn size_for(&self, request: Request) -> Result<usize, AllocError> {
+        const MOST: usize = isize::MAX as usize;
+        let size = self.granted_size(request.size()).filter(|&size| size <= MOST);
+        size.ok_or(AllocError::TooLarge { requested: request.size(), most: MOST })
+    }
+
+    pub(crate) fn hold_for_fork(&self) {
+        self.sweeping.hold_for_fork();
+        self.book.hold_for_fork();
+    }
+
+    pub(crate) fn release_after_fork(&self) {
+        self.book.release_after_fork();
+        self.sweeping.release_after_fork();
+    }
+}
+
+// SAFETY: a block is a committed part of a segment that the book has marked as taken, at an
+// address aligned in `place`. It counts as zero only where no earlier block can have been.
+unsafe impl<S: Source> Source for Buffered<S> {
+    type Space = S::Space;
+
+    #[inline]
+    fn quantum(&self) -> usize {
+        self.quantum
+    }
+
+    #[inline]
+    fn granted_size(&self, size: usize) -> Option<usize> {
+        // A mask, since the quantum is not a constant and a division is slow.
+        Some(size.max(1).checked_add(self.quantum - 1)? & !(self.quantum - 1))
+    }
+
+    fn allocate(&self, request: Request) -> Result<Block<S::Space>, AllocError> {
+        self.allocate_run(request, 1)
+    }
+
+    unsafe fn release(&self, block: Block<S::Space>) {
+        // SAFETY: the caller's promise, for one block.
+        unsafe { self.release_all(&mut [block.addr.get()], block.size) };
+    }
+
+    unsafe fn resize(
+        &self,
+        block: Block<S::Space>,
+        request: Request,
+    ) -> Result<Block<S::Space>, AllocError> {
+        let size = self.size_for(request)?;
+        let span = block.addr.get()..block.addr.get() + block.size;
+        let start = if size <= block.size {
+            self.shrink(span.clone(), size);
+            span.start
+        } else {
+            self.asking_again(request, |request| self.enlarge(span.clone(), size, request))?
+        };
+        Ok(Block::new(Addr::new(start), size))
+    }
+
+    fn trim(&self) -> usize {
+        self.flush()
+    }
+
+    fn usage(&self) -> Usage {
+        let inner = self.inner.usage();
+        Usage { cached: inner.cached + self.cached_bytes(), ..inner }
+    }
+
+    fn charge_records(&self, bytes: usize) -> Result<(), AllocError> {
+        self.inner.charge_records(bytes)
+    }
+
+    fn refund_records(&self, bytes: usize) {
+        self.inner.refund_records(bytes);
+    }
+}
+
+impl<S: Source> Drop for Buffered<S> {
+    fn drop(&mut self) {
+        self.give_back(usize::MAX);
+        self.book.lock().clear(&self.inner);
+    }
+}

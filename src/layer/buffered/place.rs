@@ -1,0 +1,216 @@
+//! Finding a place for a request: in a free range, or in a new segment.
+
+use super::Buffered;
+use super::book::Book;
+use super::segment::Segment;
+use super::tree::NodeId;
+use crate::layer::locked::Guard;
+use crate::records::new_table;
+use crate::source::{Addr, AllocError, Block, Request, Source};
+use core::ops::Range;
+
+/// Past this many segments, a growing block gets its own only if it would fill a new one anyway.
+/// Each is a kernel mapping, and a process may have only some 65,000.
+const MANY_SEGMENTS: usize = 1024;
+
+impl<S: Source> Buffered<S> {
+    /// Grants between one and `most` blocks that lie side by side, returned as one. Each is
+    /// released by itself. It takes fewer blocks from a tight range rather than all from a loose.
+    pub(crate) fn allocate_run(
+        &self,
+        request: Request,
+        most: usize,
+    ) -> Result<Block<S::Space>, AllocError> {
+        let size = self.size_for(request)?;
+        let mut most = most;
+        self.asking_again(request, |request| {
+            self.place(request, size, core::mem::replace(&mut most, 1))
+        })
+    }
+
+    /// Runs `attempt` until it succeeds or nothing is left to give back: first as asked, then
+    /// without huge pages, then with enough given back, then with everything.
+    pub(super) fn asking_again<T>(
+        &self,
+        request: Request,
+        mut attempt: impl FnMut(Request) -> Result<T, AllocError>,
+    ) -> Result<T, AllocError> {
+        let frugal = request.with_dense(false);
+        let mut result = attempt(request);
+        if let Err(
+            AllocError::OverLimit { .. }
+            | AllocError::Exhausted { .. }
+            | AllocError::TooLarge { .. },
+        ) = result
+            && self.inner.paging().is_some()
+        {
+            result = attempt(frugal);
+        }
+        for is_last in [false, true] {
+            let wanted = match result {
+                // The pages given back may be the very ones that the request was going to use.
+                Err(AllocError::OverLimit { requested, held, limit }) if !is_last => held
+                    .saturating_add(requested)
+                    .saturating_sub(limit)
+                    .saturating_add(request.size()),
+                Err(error) if error.is_temporary() => usize::MAX,
+                _ => break,
+            };
+            self.give_back(wanted);
+            if is_last {
+                self.inner.trim();
+                self.book.lock().end_exclusive_use();
+            }
+            result = attempt(frugal.with_growing(request.is_growing() && !is_last));
+        }
+        result
+    }
+
+    fn place(
+        &self,
+        request: Request,
+        size: usize,
+        most: usize,
+    ) -> Result<Block<S::Space>, AllocError> {
+        let align = request.align().max(self.quantum);
+        let mut book = self.book.lock();
+        book.make_room(most, &self.inner)?;
+        let usual_size = (self.segment_size)(size, book.reserved);
+        let alone =
+            request.is_growing() && (size >= usual_size || book.segments().len() < MANY_SEGMENTS);
+        let found =
+            if alone { book.idle_segment_for(size, align) } else { book.best_fit(size, align) };
+        let range = match found {
+            Some(range) => range,
+            None => {
+                drop(book);
+                let segment =
+                    self.new_segment(size, align, if alone { size } else { usual_size })?;
+                book = self.book.lock();
+                if let Err(error) = book.make_room(most, &self.inner) {
+                    drop(book);
+                    self.return_segment(segment);
+                    return Err(error);
+                }
+                let span = segment.span();
+                book.attach(segment);
+                book.put_back(span)
+            }
+        };
+
+        let free = book.ranges.span(range);
+        let start = (free.start + align - 1) & !(align - 1);
+        let count = if most == 1 { 1 } else { most.min((free.end - start) / size) };
+        let span = start..start + count * size;
+        let index = book.index_of(start);
+        book.segments_mut()[index].is_exclusive = alone;
+        let dirty = match self.inner.paging() {
+            Some(paging) if !paging.commits_zeroed() => span.len(),
+            _ => book.segments()[index].written_in(&span),
+        };
+        book.pieces += count;
+        let (mut book, result) = self.occupy(book, range, &span, request.is_dense());
+        if let Err(error) = result {
+            book.pieces -= count;
+            let index = book.index_of(start);
+            let unused =
+                (found.is_none() && book.segments()[index].is_idle).then(|| book.detach(index));
+            self.unlock(book);
+            unused.into_iter().for_each(|segment| self.return_segment(segment));
+            return Err(error);
+        }
+        self.unlock(book);
+        Ok(Block { addr: Addr::new(start), size: span.len(), dirty })
+    }
+
+    /// Takes `span` out of the free range `range`, commits it, and counts it as in use. The lock
+    /// is let go during each commit, and the caller has counted a piece for that time.
+    pub(super) fn occupy<'a>(
+        &'a self,
+        mut book: Guard<'a, Book>,
+        range: NodeId,
+        span: &Range<usize>,
+        dense: bool,
+    ) -> (Guard<'a, Book>, Result<(), AllocError>) {
+        let needs_pages = book.segment_at(span.start).first_uncommitted(span).is_some();
+        let Some(paging) = self.inner.paging().filter(|_| needs_pages) else {
+            book.take(range, span);
+            book.in_use += span.len();
+            return (book, Ok(()));
+        };
+
+        let free = book.ranges.span(range);
+        let page_mask = paging.page_size() - 1;
+        let end_mask = if dense { paging.dense_size() - 1 } else { page_mask };
+        let wide = (span.start & !page_mask).max(free.start)
+            ..((span.end + end_mask) & !end_mask).min(free.end);
+        book.take(range, &wide);
+        while let Some(run) = book.segment_at(wide.start).first_uncommitted(&wide) {
+            self.unlock(book);
+            // SAFETY: the book says that these pages are uncommitted. By its third invariant they
+            // lie wholly in `wide`, which is ours.
+            let result = unsafe { paging.commit(Addr::new(run.start), run.len(), dense) };
+            book = self.book.lock();
+            if result.is_err() {
+                book.put_back(wide);
+                return (book, result);
+            }
+            book.set_committed(&run, true);
+        }
+        for extra in [wide.start..span.start, span.end..wide.end] {
+            if !extra.is_empty() {
+                book.put_back(extra);
+            }
+        }
+        book.in_use += span.len();
+        (book, Ok(()))
+    }
+
+    /// A segment with room for the request: of the `wanted` size if the inner source allows.
+    fn new_segment(&self, size: usize, align: usize, wanted: usize) -> Result<Segment, AllocError> {
+        let (step, padding) = match self.inner.paging().map(|paging| paging.dense_size()) {
+            Some(dense_size) => (dense_size, align.saturating_sub(dense_size)),
+            None => (self.quantum, 0),
+        };
+        let least =
+            size.checked_add(padding).and_then(|least| least.checked_next_multiple_of(step));
+        let least =
+            least.ok_or(AllocError::TooLarge { requested: size, most: isize::MAX as usize })?;
+        let mut wanted = wanted;
+        loop {
+            let size = wanted.checked_next_multiple_of(step).unwrap_or(least).max(least);
+            match self.obtain_segment(size, align) {
+                Err(error) if size > least && !matches!(error, AllocError::Backend { .. }) => {
+                    wanted = size / 2;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    fn obtain_segment(&self, size: usize, align: usize) -> Result<Segment, AllocError> {
+        let Some(paging) = self.inner.paging() else {
+            let Block { addr, size, dirty } =
+                self.inner.allocate(Request::new(size).with_align(align))?;
+            return Ok(Segment {
+                start: addr.get(),
+                size,
+                committed: size,
+                dirty,
+                ..Segment::default()
+            });
+        };
+        let start = paging.reserve(size)?;
+        let page_shift = paging.page_size().trailing_zeros();
+        match new_table((size >> page_shift).div_ceil(64), &self.inner) {
+            Ok(pages) => {
+                Ok(Segment { start: start.get(), size, pages, page_shift, ..Segment::default() })
+            }
+            Err(error) => {
+                // SAFETY: the reservation was just made, and nobody has seen it.
+                unsafe { paging.unreserve(start, size, 0) };
+                Err(error)
+            }
+        }
+    }
+}

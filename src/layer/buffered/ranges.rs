@@ -1,0 +1,139 @@
+//! The free ranges, found by address for merging and by size for the best fit.
+
+use super::plan::{DivisionPlan, MAX_BINS};
+use super::tree::Order::{ByAddress, BySize};
+use super::tree::{Node, NodeId};
+use crate::records::{free_table, grow_table};
+use crate::source::{AllocError, Source};
+use crate::sys::Table;
+use core::ops::Range;
+
+/// Which requests a free range is offered to.
+#[derive(Clone, Copy)]
+pub(super) enum Offer {
+    /// It starts with committed memory, so it is tried first.
+    Warm,
+    Cold,
+    /// It is kept for the block before it to grow into.
+    Withheld,
+}
+
+pub(super) struct FreeRanges {
+    pub(super) plan: DivisionPlan,
+    nodes: Table<Node>,
+    /// The highest id that has been used.
+    last: NodeId,
+    unused: NodeId,
+    by_address: NodeId,
+    /// The warm bins, then the cold ones.
+    bins: [NodeId; 2 * MAX_BINS],
+    occupied: u128,
+}
+
+impl FreeRanges {
+    pub(super) const fn new(plan: DivisionPlan) -> Self {
+        Self {
+            plan,
+            nodes: Table::empty(),
+            last: 0,
+            unused: 0,
+            by_address: 0,
+            bins: [0; 2 * MAX_BINS],
+            occupied: 0,
+        }
+    }
+
+    /// Makes sure that `count` ranges fit, so that `insert` cannot fail.
+    pub(super) fn make_room(
+        &mut self,
+        count: usize,
+        source: &impl Source,
+    ) -> Result<(), AllocError> {
+        if count >= NodeId::MAX as usize {
+            return Err(AllocError::Exhausted { requested: size_of::<Node>() });
+        }
+        let used = self.nodes.len().min(self.last as usize + 1);
+        grow_table(&mut self.nodes, used, count + 1, source)
+    }
+
+    /// Forgets every range.
+    pub(super) fn clear(&mut self, source: &impl Source) {
+        let old = core::mem::replace(self, Self::new(self.plan));
+        free_table(old.nodes, source);
+    }
+
+    pub(super) fn span(&self, id: NodeId) -> Range<usize> {
+        let node = &self.nodes[id as usize];
+        node.start..node.start + node.size
+    }
+
+    /// The last range that starts at or below `addr`, and the first that starts above it.
+    pub(super) fn around(&self, addr: usize) -> [Option<NodeId>; 2] {
+        let found = ByAddress.around(&self.nodes, self.by_address, |node| node.start > addr);
+        found.map(|id| (id != 0).then_some(id))
+    }
+
+    pub(super) fn containing(&self, addr: usize) -> Option<NodeId> {
+        self.around(addr)[0].filter(|&id| self.span(id).contains(&addr))
+    }
+
+    /// The smallest warm range of at least `size` bytes, or else the smallest cold one.
+    pub(super) fn best_fit(&self, size: usize) -> Option<NodeId> {
+        let large_enough = u128::from(u64::MAX << self.plan.bin_of(size));
+        let mut bins = self.occupied & (large_enough << MAX_BINS | large_enough);
+        while bins != 0 {
+            let root = self.bins[bins.trailing_zeros() as usize];
+            match BySize.around(&self.nodes, root, |node| node.size >= size) {
+                [_, 0] => bins &= bins - 1,
+                [_, id] => return Some(id),
+            }
+        }
+        None
+    }
+
+    pub(super) fn insert(&mut self, span: Range<usize>, offer: Offer) -> NodeId {
+        let id = if self.unused == 0 {
+            self.last += 1;
+            self.last
+        } else {
+            let next = self.nodes[self.unused as usize].bin;
+            core::mem::replace(&mut self.unused, next)
+        };
+        self.place(id, span, offer);
+        self.by_address = ByAddress.insert(&mut self.nodes, self.by_address, id);
+        id
+    }
+
+    /// Changes a range's bounds, which must not pass another range.
+    pub(super) fn reshape(&mut self, id: NodeId, span: Range<usize>, offer: Offer) {
+        self.leave_bin(id);
+        self.place(id, span, offer);
+    }
+
+    pub(super) fn remove(&mut self, id: NodeId) {
+        self.leave_bin(id);
+        self.by_address = ByAddress.remove(&mut self.nodes, self.by_address, id);
+        self.nodes[id as usize].bin = core::mem::replace(&mut self.unused, id);
+    }
+
+    fn place(&mut self, id: NodeId, span: Range<usize>, offer: Offer) {
+        let node = &mut self.nodes[id as usize];
+        (node.start, node.size, node.bin) = (span.start, span.len(), 0);
+        let bin = match offer {
+            Offer::Warm => self.plan.bin_of(span.len()),
+            Offer::Cold => self.plan.bin_of(span.len()) + MAX_BINS,
+            Offer::Withheld => return,
+        };
+        node.bin = bin as u32 + 1;
+        self.bins[bin] = BySize.insert(&mut self.nodes, self.bins[bin], id);
+        self.occupied |= 1 << bin;
+    }
+
+    fn leave_bin(&mut self, id: NodeId) {
+        let Some(bin) = (self.nodes[id as usize].bin as usize).checked_sub(1) else { return };
+        self.bins[bin] = BySize.remove(&mut self.nodes, self.bins[bin], id);
+        if self.bins[bin] == 0 {
+            self.occupied &= !(1 << bin);
+        }
+    }
+}

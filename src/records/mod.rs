@@ -1,0 +1,46 @@
+//! Storage for the allocator's own records, apart from the blocks and charged to the limit.
+
+mod arena;
+mod stack;
+
+pub(crate) use arena::{Arena, Id};
+pub(crate) use stack::{Linked, Stack};
+
+use crate::source::{AllocError, Source};
+use crate::sys::{Table, Zeroable};
+
+/// A table of default values whose pages are charged to `source`.
+pub(crate) fn new_table<T: Zeroable>(
+    len: usize,
+    source: &impl Source,
+) -> Result<Table<T>, AllocError> {
+    let bytes = Table::<T>::bytes_for(len);
+    source.charge_records(bytes)?;
+    Table::zeroed(len).ok_or_else(|| {
+        source.refund_records(bytes);
+        AllocError::Exhausted { requested: bytes }
+    })
+}
+
+/// Frees a table that [`new_table`] made for the same source.
+pub(crate) fn free_table<T>(table: Table<T>, source: &impl Source) {
+    let bytes = Table::<T>::bytes_for(table.len());
+    drop(table);
+    source.refund_records(bytes);
+}
+
+/// Makes `table` at least `wanted` long, and keeps its first `used` elements.
+pub(crate) fn grow_table<T: Zeroable>(
+    table: &mut Table<T>,
+    used: usize,
+    wanted: usize,
+    source: &impl Source,
+) -> Result<(), AllocError> {
+    if wanted > table.len() {
+        let len = Table::<T>::bytes_for(wanted + wanted / 4) / size_of::<T>();
+        let mut larger = new_table(len, source)?;
+        larger[..used].swap_with_slice(&mut table[..used]);
+        free_table(core::mem::replace(table, larger), source);
+    }
+    Ok(())
+}
