@@ -2,6 +2,8 @@
 
 #![deny(missing_docs)]
 
+#[cfg(feature = "cuda")]
+pub mod device;
 #[allow(dead_code, unused_imports)]
 pub mod layer;
 #[allow(dead_code)]
@@ -13,6 +15,8 @@ mod stats;
 #[allow(dead_code, unused_imports, unused_macros)]
 mod sys;
 
+#[cfg(feature = "cuda")]
+pub use device::DeviceHeap;
 pub use layer::PressureGuard;
 pub use source::AllocError;
 pub use stats::{Pressure, Stats};

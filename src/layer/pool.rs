@@ -143,6 +143,15 @@ impl<S: Source> Pool<S> {
         flushed
     }
 
+    /// A cached block for `size` bytes. Never asks the inner source.
+    #[cfg(feature = "cuda")]
+    #[inline]
+    pub(crate) fn take_cached(&self, size: usize) -> Option<Block<S::Space>> {
+        let (class, size) = self.class_for(size)?;
+        let (id, entry) = self.classes[class].pop(&self.entries)?;
+        Some(self.unlist(id, entry, size))
+    }
+
     /// The class that serves `size`, and its block size. `None` if such blocks are not kept.
     #[inline]
     fn class_for(&self, size: usize) -> Option<(usize, usize)> {

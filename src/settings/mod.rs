@@ -53,6 +53,10 @@ settings! {
     "LIMIT" => limit: Option<Limit> = None, LIMIT;
     /// Each device heap's limit. A share is of the card's memory.
     "DEVICE_LIMIT" => device_limit: Option<Limit> = None, LIMIT;
+    /// Whether device heaps map pages instead of allocating segments.
+    "DEVICE_MAPPING" => device_mapping: bool = false, SWITCH;
+    /// Whether device heaps pass each buffer straight to the driver.
+    "DEVICE_BYPASS" => device_bypass: bool = false, SWITCH;
     /// How long a request waits for memory before it is refused.
     "RETRY" => retry: Duration = Duration::from_millis(500), WAIT;
     /// The percentage of the limit at which listeners are told, from 1 to 100.

@@ -12,6 +12,8 @@
 //! step of a running sweep. Locks are taken in the order `sweeping`, `book`.
 
 mod book;
+#[cfg(feature = "cuda")]
+mod cached;
 mod place;
 mod plan;
 mod ranges;

@@ -1,0 +1,99 @@
+//! Initialisation, devices and their primary contexts.
+
+use crate::*;
+use std::ffi::{c_char, c_int};
+use std::sync::Once;
+use std::sync::atomic::Ordering::Relaxed;
+
+const MAPPING_SUPPORTED: u32 = 102;
+const POOLS_SUPPORTED: u32 = 115;
+
+unsafe extern "C" {
+    fn pthread_atfork(
+        before: Option<extern "C" fn()>,
+        parent: Option<extern "C" fn()>,
+        child: Option<extern "C" fn()>,
+    ) -> c_int;
+}
+
+extern "C" fn disable_in_child() {
+    control::USABLE.store(false, Relaxed);
+}
+
+pub(crate) fn context_for(device: c_int) -> Result<usize, Code> {
+    let ordinal = usize::try_from(device).ok().filter(|&ordinal| ordinal < DEVICES);
+    ordinal.map(context_of).ok_or(INVALID_DEVICE)
+}
+
+export! {
+    fn cuInit(_flags: u32) {
+        static FIRST: Once = Once::new();
+        FIRST.call_once(|| {
+            control::USABLE.store(true, Relaxed);
+            // SAFETY: the handler only stores to an atomic, and the library is never unloaded.
+            unsafe { pthread_atfork(None, None, Some(disable_in_child)) };
+        });
+        if control::USABLE.load(Relaxed) { Ok(()) } else { Err(NOT_INITIALIZED) }
+    }
+
+    fn cuGetErrorString(_code: Code, out: Out<*const c_char>) {
+        out.set(c"an error from the CUDA stand-in".as_ptr())
+    }
+
+    fn cuGetErrorName(_code: Code, out: Out<*const c_char>) {
+        out.set(c"CUDA_ERROR_FROM_STAND_IN".as_ptr())
+    }
+
+    fn cuDeviceGetCount(out: Out<c_int>) {
+        out.set(DEVICES as c_int)
+    }
+
+    fn cuDeviceGet(out: Out<c_int>, ordinal: c_int) {
+        context_for(ordinal)?;
+        out.set(ordinal)
+    }
+
+    fn cuDeviceGetName(out: Out<[u8; 9]>, room: c_int, device: c_int) {
+        context_for(device)?;
+        if room < 9 { Err(INVALID_VALUE) } else { out.set(*b"stand-in\0") }
+    }
+
+    fn cuDeviceGetAttribute(out: Out<c_int>, attribute: u32, device: c_int) {
+        context_for(device)?;
+        match attribute {
+            // The last device is an old card, with neither.
+            MAPPING_SUPPORTED | POOLS_SUPPORTED => out.set((device < DEVICES as c_int - 1).into()),
+            _ => Err(NOT_SUPPORTED),
+        }
+    }
+
+    fn cuDeviceTotalMem_v2(out: Out<usize>, device: c_int) {
+        context_for(device)?;
+        out.set(CAPACITY)
+    }
+
+    fn cuDevicePrimaryCtxRetain(out: Out<usize>, device: c_int) {
+        out.set(context_for(device)?)
+    }
+
+    fn cuDevicePrimaryCtxRelease_v2(device: c_int) {
+        context_for(device).map(drop)
+    }
+
+    // Only primary contexts exist, and those cannot be destroyed.
+    fn cuCtxDestroy_v2(_context: usize) {
+        Err(INVALID_CONTEXT)
+    }
+
+    fn cuCtxGetCurrent(out: Out<usize>) {
+        out.set(CURRENT_CONTEXT.get())
+    }
+
+    fn cuCtxSetCurrent(context: usize) {
+        if context != 0 && !(0..DEVICES).any(|ordinal| context_of(ordinal) == context) {
+            return Err(INVALID_CONTEXT);
+        }
+        CURRENT_CONTEXT.set(context);
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! Plain and pinned memory, and copies.
+
+use crate::card::Origin;
+use crate::work::Work;
+use crate::*;
+use std::alloc::{self, Layout};
+use std::{ptr, slice};
+
+fn pinned_layout(size: usize) -> Result<Layout, Code> {
+    Layout::from_size_align(size, 4096).map_err(|_| OUT_OF_MEMORY)
+}
+
+impl Card {
+    fn is_pinned(&self, host: usize) -> bool {
+        self.pinned.range(..=host).next_back().is_some_and(|(start, size)| host < start + size)
+    }
+
+    /// Whether a copy must use its host memory when it runs, and not when it is queued.
+    fn copies_late(&mut self, host: usize, stream: usize) -> Result<bool, Code> {
+        let index = self.stream(stream)?;
+        Ok(self.is_pinned(host) || self.streams[index].capture.is_some())
+    }
+}
+
+export! {
+    fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) {
+        free.set(CAPACITY - current_card()?.used)?;
+        total.set(CAPACITY)
+    }
+
+    fn cuMemAlloc_v2(out: Out<usize>, size: usize) {
+        let mut card = current_card_outside_capture()?;
+        if size == 0 {
+            return Err(INVALID_VALUE);
+        }
+        // No better aligned than the driver promises.
+        let start = card.new_addresses(size)? + 256;
+        card.charge(size)?;
+        card.add_region(start, size, Origin::Plain);
+        out.set(start)
+    }
+
+    fn cuMemFree_v2(start: usize) {
+        let mut card = current_card_outside_capture()?;
+        let Some(region) = card.regions.get(&start).filter(|it| it.origin == Origin::Plain) else {
+            card.violate("cuMemFree got an address that cuMemAlloc did not return");
+            return Err(INVALID_VALUE);
+        };
+        let size = region.bytes.len();
+        card.check_idle(start..start + size);
+        card.regions.remove(&start);
+        card.used -= size;
+        Ok(())
+    }
+
+    fn cuMemHostAlloc(out: Out<usize>, size: usize, _flags: u32) {
+        let mut card = current_card_outside_capture()?;
+        if size == 0 {
+            return Err(INVALID_VALUE);
+        }
+        if size > CAPACITY - card.pinned.values().sum::<usize>() {
+            return Err(OUT_OF_MEMORY);
+        }
+        // SAFETY: the size is not zero.
+        let start = unsafe { alloc::alloc(pinned_layout(size)?) };
+        if start.is_null() {
+            return Err(OUT_OF_MEMORY);
+        }
+        card.pinned.insert(start.expose_provenance(), size);
+        out.set(start.addr())
+    }
+
+    fn cuMemFreeHost(start: usize) {
+        let mut card = current_card_outside_capture()?;
+        let size = card.pinned.remove(&start).ok_or(INVALID_VALUE)?;
+        let before = card.violations;
+        card.check_idle(start..start + size);
+        if card.violations == before {
+            // SAFETY: `cuMemHostAlloc` got this memory with this layout, and no work uses it.
+            unsafe { alloc::dealloc(ptr::with_exposed_provenance_mut(start), pinned_layout(size)?) };
+        }
+        Ok(())
+    }
+
+    fn cuMemsetD8Async(to: usize, value: u8, size: usize, stream: usize) {
+        let mut card = current_card()?;
+        card.check_range(to, size)?;
+        card.submit(stream, Work::Fill { to, size, value })
+    }
+
+    fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, size: usize, stream: usize) {
+        let mut card = current_card()?;
+        card.check_range(from, size)?;
+        card.check_range(to, size)?;
+        card.submit(stream, Work::Copy { from, to, size })
+    }
+
+    fn cuMemcpyHtoDAsync_v2(to: usize, host: *const u8, size: usize, stream: usize) {
+        let mut card = current_card()?;
+        card.check_range(to, size)?;
+        if card.copies_late(host.addr(), stream)? {
+            return card.submit(stream, Work::Upload { host: host.expose_provenance(), to, size });
+        }
+        // SAFETY: the caller passes `size` readable bytes.
+        let bytes = unsafe { slice::from_raw_parts(host, size) }.to_vec();
+        card.submit(stream, Work::Staged { to, bytes })
+    }
+
+    fn cuMemcpyDtoHAsync_v2(host: *mut u8, from: usize, size: usize, stream: usize) {
+        let (mut card, host) = (current_card()?, host.expose_provenance());
+        card.check_range(from, size)?;
+        card.submit(stream, Work::Download { from, host, size })?;
+        if card.copies_late(host, stream)? { Ok(()) } else { card.synchronize(stream) }
+    }
+
+    // cudarc's device-to-device copy refers to it.
+    fn cuMemcpyPeerAsync(_to: usize, _into: usize, _from: usize, _of: usize, _size: usize, _stream: usize) {
+        Err(NOT_SUPPORTED)
+    }
+}

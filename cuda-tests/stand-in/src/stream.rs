@@ -1,0 +1,209 @@
+//! Streams and events.
+
+use crate::graph::Capture;
+use crate::work::Work;
+use crate::*;
+use std::collections::VecDeque;
+use std::thread;
+
+pub(crate) const LEGACY: usize = 1;
+const PER_THREAD: usize = 2;
+const NON_BLOCKING: u32 = 1;
+
+/// The moment at which a stream has run `count` pieces of work.
+#[derive(Clone, Copy)]
+pub(crate) struct Point {
+    stream: usize,
+    count: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Stream {
+    pub queue: VecDeque<Work>,
+    pub capture: Option<Capture>,
+    /// Whether it orders against the legacy stream.
+    pub blocking: bool,
+    legacy: bool,
+    done: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Event {
+    Unrecorded,
+    Recorded(Point),
+    Captured { stream: usize },
+}
+
+impl Card {
+    /// The index of the stream that `handle` means on this thread.
+    pub fn stream(&mut self, handle: usize) -> Result<usize, Code> {
+        let owner = match handle {
+            0 | LEGACY => None,
+            PER_THREAD => Some(thread::current().id()),
+            _ => return self.stream_handles.get(&handle).copied().ok_or(INVALID_HANDLE),
+        };
+        if let Some(&(_, index)) = self.default_streams.iter().find(|(known, _)| *known == owner) {
+            return Ok(index);
+        }
+        let (blocking, legacy) = (owner.is_some(), owner.is_none());
+        self.default_streams.push((owner, self.streams.len()));
+        self.streams.push(Stream { blocking, legacy, ..Stream::default() });
+        Ok(self.streams.len() - 1)
+    }
+
+    fn end_of(&self, stream: usize) -> Point {
+        Point { stream, count: self.streams[stream].done + self.streams[stream].queue.len() }
+    }
+
+    /// Adds the waits that tie the legacy stream to the blocking ones.
+    fn order_with_legacy(&mut self, index: usize) -> Status {
+        let Stream { legacy, blocking, .. } = self.streams[index];
+        for other in 0..self.streams.len() {
+            let stream = &mut self.streams[other];
+            if !((legacy && stream.blocking) || (blocking && stream.legacy)) {
+                continue;
+            }
+            if let Some(capture) = &mut stream.capture {
+                return capture.invalidate(CAPTURE_IMPLICIT);
+            }
+            if !stream.queue.is_empty() {
+                let end = self.end_of(other);
+                self.streams[index].queue.push_back(Work::Wait(end));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn submit(&mut self, handle: usize, work: Work) -> Status {
+        let index = self.stream(handle)?;
+        if let Some(capture) = &mut self.streams[index].capture {
+            return capture.add(work);
+        }
+        self.order_with_legacy(index)?;
+        self.streams[index].queue.push_back(work);
+        Ok(())
+    }
+
+    pub fn run_until(&mut self, point: Point) -> Status {
+        while self.streams[point.stream].done < point.count {
+            let stream = &mut self.streams[point.stream];
+            let work = stream.queue.pop_front().expect("a point lies within its stream's queue");
+            stream.done += 1;
+            if let Err(code) = work.run(self) {
+                self.violate("queued work touched memory that it has no access to");
+                self.sticky = Some(code);
+            }
+        }
+        self.health()
+    }
+
+    pub fn synchronize(&mut self, handle: usize) -> Status {
+        let index = self.stream(handle)?;
+        if let Some(capture) = &mut self.streams[index].capture {
+            return capture.invalidate(CAPTURE_UNSUPPORTED);
+        }
+        self.order_with_legacy(index)?;
+        self.run_until(self.end_of(index))?;
+        self.shrink_pool(self.pool.threshold);
+        Ok(())
+    }
+
+    /// What the host would have to wait for. Asking about a captured event breaks the capture.
+    fn point_of(&mut self, event: usize) -> Result<Option<Point>, Code> {
+        match *self.events.get(&event).ok_or(INVALID_HANDLE)? {
+            Event::Unrecorded => Ok(None),
+            Event::Recorded(point) => self.check_no_capture().map(|()| Some(point)),
+            Event::Captured { stream } => match &mut self.streams[stream].capture {
+                Some(capture) => capture.invalidate(CAPTURED_EVENT),
+                None => Err(INVALID_VALUE),
+            },
+        }
+    }
+}
+
+export! {
+    fn cuStreamCreate(out: Out<usize>, flags: u32) {
+        let mut card = current_card()?;
+        // The lowest free handle, so that a destroyed stream's is reissued at once.
+        let mut handles = (card.context + 16..).step_by(16);
+        let handle = handles.find(|handle| !card.stream_handles.contains_key(handle));
+        let (handle, index) = (handle.ok_or(OUT_OF_MEMORY)?, card.streams.len());
+        card.streams.push(Stream { blocking: flags & NON_BLOCKING == 0, ..Stream::default() });
+        card.stream_handles.insert(handle, index);
+        out.set(handle)
+    }
+
+    fn cuStreamDestroy_v2(stream: usize) {
+        card_of(stream)?.stream_handles.remove(&stream).map(drop).ok_or(INVALID_HANDLE)
+    }
+
+    fn cuStreamSynchronize(stream: usize) {
+        current_card_outside_capture()?.synchronize(stream)
+    }
+
+    fn cuCtxSynchronize() {
+        let mut card = current_card()?;
+        if let Some(capture) = card.streams.iter_mut().find_map(|stream| stream.capture.as_mut()) {
+            return capture.invalidate(CAPTURE_UNSUPPORTED);
+        }
+        for stream in 0..card.streams.len() {
+            let end = card.end_of(stream);
+            card.run_until(end)?;
+        }
+        let threshold = card.pool.threshold;
+        card.shrink_pool(threshold);
+        Ok(())
+    }
+
+    fn cuStreamWaitEvent(stream: usize, event: usize, _flags: u32) {
+        let mut card = current_card()?;
+        let index = card.stream(stream)?;
+        // Waits across devices are legal, but the stand-in has no use for them.
+        let event = *card.events.get(&event).ok_or(NOT_SUPPORTED)?;
+        match (event, &mut card.streams[index].capture) {
+            (Event::Unrecorded, _) => Ok(()),
+            (Event::Recorded(_), Some(capture)) => capture.invalidate(CAPTURE_ISOLATION),
+            (Event::Recorded(point), None) => card.submit(stream, Work::Wait(point)),
+            (Event::Captured { stream }, Some(_)) if stream == index => Ok(()),
+            // The driver would pull this stream into the capture.
+            (Event::Captured { .. }, _) => Err(NOT_SUPPORTED),
+        }
+    }
+
+    fn cuEventCreate(out: Out<usize>, _flags: u32) {
+        let mut card = current_card()?;
+        let event = card.new_handle();
+        card.events.insert(event, Event::Unrecorded);
+        out.set(event)
+    }
+
+    fn cuEventDestroy_v2(event: usize) {
+        card_of(event)?.events.remove(&event).map(drop).ok_or(INVALID_HANDLE)
+    }
+
+    fn cuEventRecord(event: usize, stream: usize) {
+        let mut card = current_card()?;
+        let stream = card.stream(stream)?;
+        let state = if card.streams[stream].capture.is_some() {
+            Event::Captured { stream }
+        } else {
+            card.order_with_legacy(stream)?;
+            Event::Recorded(card.end_of(stream))
+        };
+        *card.events.get_mut(&event).ok_or(INVALID_HANDLE)? = state;
+        Ok(())
+    }
+
+    fn cuEventQuery(event: usize) {
+        let mut card = card_of(event)?;
+        match card.point_of(event)? {
+            Some(point) if card.streams[point.stream].done < point.count => Err(NOT_READY),
+            _ => Ok(()),
+        }
+    }
+
+    fn cuEventSynchronize(event: usize) {
+        let mut card = card_of(event)?;
+        card.point_of(event)?.map_or(Ok(()), |point| card.run_until(point))
+    }
+}

@@ -1,0 +1,133 @@
+//! A block in a caller's hands.
+
+use super::backend::Device;
+use super::driver::{Access, Code};
+use super::lane::{Lane, Tier};
+use super::ledger::Holder;
+use super::queue::Queue;
+use super::tracker::Tracker;
+use crate::source::Block;
+use std::mem;
+use std::sync::{Arc, OnceLock};
+
+/// A block, and the way back for it.
+pub(super) struct Grant {
+    pub(super) lane: Arc<Lane>,
+    pub(super) tier: Tier,
+    pub(super) block: Block<Device>,
+    /// Its place in the ledger.
+    pub(super) slot: usize,
+}
+
+pub(crate) struct Allocation {
+    /// `None` for zero bytes.
+    grant: Option<Grant>,
+    /// Made when the block is first used on a stream other than its lane's, or in a capture.
+    tracker: OnceLock<Arc<Tracker>>,
+}
+
+impl Allocation {
+    pub(crate) fn empty() -> Self {
+        Self { grant: None, tracker: OnceLock::new() }
+    }
+
+    #[inline]
+    pub(super) fn new(grant: Grant) -> Self {
+        Self { grant: Some(grant), tracker: OnceLock::new() }
+    }
+
+    /// Zero for zero bytes.
+    #[inline]
+    pub(crate) fn start(&self) -> usize {
+        self.grant.as_ref().map_or(0, |grant| grant.block.addr.get())
+    }
+
+    #[inline]
+    pub(crate) fn lane(&self) -> Option<&Arc<Lane>> {
+        self.grant.as_ref().map(|grant| &grant.lane)
+    }
+
+    pub(crate) fn set_holder(&self, holder: Holder) {
+        if let Some(grant) = self.grant.as_ref().filter(|it| !it.lane.arena.gpu.is_forked()) {
+            grant.lane.arena.ledger().rename(grant.slot, holder);
+        }
+    }
+
+    fn tracker(&self, lane: &Lane) -> &Arc<Tracker> {
+        self.tracker.get_or_init(|| Arc::new(Tracker::new(lane.queue.clone())))
+    }
+
+    /// Call before work on the block is queued on `queue`, the calling thread's stream. A write
+    /// needs the only borrow of the buffer, and the borrow lasts until the work is queued.
+    #[inline]
+    pub(crate) fn use_on(&self, queue: &Arc<Queue>, access: Access) -> Result<(), Code> {
+        let Some(lane) = self.lane() else { return Ok(()) };
+        queue.gpu.health()?;
+        let is_home = lane.queue.as_ref().is_some_and(|home| Arc::ptr_eq(home, queue));
+        if is_home && self.tracker.get().is_none() && !queue.in_scope() {
+            return Ok(());
+        }
+        self.track(lane, queue, access, false)
+    }
+
+    /// Like `use_on` around `enqueue`, and later users wait only for that work.
+    pub(crate) fn use_briefly(
+        &self,
+        queue: &Arc<Queue>,
+        access: Access,
+        enqueue: impl FnOnce() -> Result<(), Code>,
+    ) -> Result<(), Code> {
+        let Some(lane) = self.lane() else { return Ok(()) };
+        queue.gpu.health()?;
+        self.track(lane, queue, access, true)?;
+        enqueue().inspect(|()| self.tracker(lane).mark_end(queue))
+    }
+
+    fn track(
+        &self,
+        lane: &Arc<Lane>,
+        queue: &Arc<Queue>,
+        access: Access,
+        announced: bool,
+    ) -> Result<(), Code> {
+        let tracker = self.tracker(lane);
+        if queue.in_scope()
+            && let Some(scope) = &mut *queue.scope.lock()
+        {
+            scope.note(lane, tracker, access);
+            return Ok(());
+        }
+        refuse_unfinished_graph(lane)?;
+        tracker.order(queue, access, announced)
+    }
+
+    /// Blocks until the work that conflicts with `access` has run. For use by the host, or by a
+    /// stream that the heap cannot fence later.
+    pub(crate) fn settle(&self, access: Access) -> Result<(), Code> {
+        let Some(lane) = self.lane() else { return Ok(()) };
+        lane.arena.gpu.health()?;
+        refuse_unfinished_graph(lane)?;
+        self.tracker(lane).settle(access)
+    }
+}
+
+/// A block of a running capture may be reused within it, so no other stream can share it yet.
+fn refuse_unfinished_graph(lane: &Arc<Lane>) -> Result<(), Code> {
+    let Some(queue) = lane.queue.as_ref().filter(|_| lane.is_private) else { return Ok(()) };
+    match &*queue.scope.lock() {
+        Some(scope) if Arc::ptr_eq(&scope.lane, lane) => Err(Code::CAPTURING),
+        _ => Ok(()),
+    }
+}
+
+impl Drop for Allocation {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(grant) = self.grant.take() else { return };
+        match self.tracker.take() {
+            tracker if grant.lane.arena.gpu.is_forked() => mem::forget((grant, tracker)),
+            Some(tracker) => tracker.keep(grant),
+            None => grant.lane.arena.free(grant, Vec::new()),
+        }
+    }
+}

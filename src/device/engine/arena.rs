@@ -1,0 +1,357 @@
+//! One kind of a device's memory: its lanes, and what happens when a request misses.
+
+use super::allocation::{Allocation, Grant};
+use super::backend::{Backend, Backing, Device};
+use super::driver::{Access, Code, Keeper, Memory, RawStream};
+use super::gpu::Gpu;
+use super::lane::{Lane, Tier};
+use super::ledger::{Entry, Holder, Ledger};
+use super::pending::Pending;
+use super::queue::{Queue, this_thread};
+use super::tracker::Use;
+use crate::layer::{Limited, Locked, Refusal, Retry};
+use crate::source::{AllocError, Block, Request, Source, Usage};
+use crate::stats::Stats;
+use std::cell::Cell;
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The memory that the lanes share, and how much of it callers have.
+pub(crate) struct Stock {
+    limited: Limited<Backend>,
+    ledger: Ledger,
+}
+
+// SAFETY: blocks come from the inner source and go back to it unchanged.
+unsafe impl Source for Stock {
+    type Space = Device;
+
+    fn quantum(&self) -> usize {
+        self.limited.quantum()
+    }
+
+    fn granted_size(&self, size: usize) -> Option<usize> {
+        self.limited.granted_size(size)
+    }
+
+    fn allocate(&self, request: Request) -> Result<Block<Device>, AllocError> {
+        self.limited.allocate(request)
+    }
+
+    unsafe fn release(&self, block: Block<Device>) {
+        // SAFETY: every live block of this source is one of the inner source.
+        unsafe { self.limited.release(block) };
+    }
+
+    fn usage(&self) -> Usage {
+        let usage = self.limited.usage();
+        Usage { cached: usage.held.saturating_sub(self.ledger.in_use()), ..usage }
+    }
+}
+
+pub(crate) struct Arena {
+    pub(crate) gpu: &'static Gpu,
+    pub(crate) backing: Backing,
+    pub(crate) memory: Memory,
+    /// The most that the driver could ever grant.
+    pub(crate) capacity: usize,
+    pub(crate) retry: Retry<Stock>,
+    /// A lane leaves only in `retire_lanes`, so no buffer's drop is ever the lane's too.
+    lanes: Locked<Vec<Arc<Lane>>>,
+    pending: Pending,
+}
+
+fn refused(code: Code) -> Refusal {
+    Refusal { error: code.into(), waited: Duration::ZERO }
+}
+
+impl Arena {
+    pub(crate) fn new(gpu: &'static Gpu, memory: Memory, backing: Backing, wait: Duration) -> Self {
+        let limited = Limited::new(Backend::new(gpu, memory, backing), None);
+        Self {
+            gpu,
+            backing,
+            memory,
+            capacity: match memory {
+                Memory::Card => gpu.driver.capacity(),
+                Memory::Pinned => isize::MAX as usize,
+            },
+            retry: Retry::new(Stock { limited, ledger: Ledger::new() }, wait),
+            lanes: Locked::new(Vec::new()),
+            pending: Pending::new(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn limited(&self) -> &Limited<Backend> {
+        &self.retry.inner().limited
+    }
+
+    #[inline]
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.retry.inner().ledger
+    }
+
+    pub(crate) fn pending_bytes(&self) -> usize {
+        self.pending.bytes()
+    }
+
+    #[inline]
+    fn most(&self) -> usize {
+        self.limited().limit().map_or(self.capacity, |limit| limit.min(self.capacity))
+    }
+
+    /// Whether the heap has come close to the end of the card or the limit.
+    #[inline]
+    pub(super) fn is_tight(&self) -> bool {
+        self.limited().peak() > self.most() / 4 * 3
+    }
+
+    pub(crate) fn lanes(&self) -> Vec<Arc<Lane>> {
+        self.lanes.lock().clone()
+    }
+
+    /// The lane of the stream that `raw` means on this thread, if the heap holds that stream.
+    pub(crate) fn find_lane(&self, raw: RawStream) -> Option<Arc<Lane>> {
+        find(&self.lanes.lock(), raw)
+    }
+
+    /// Like `find_lane`, and starts to hold the stream if need be.
+    pub(crate) fn lane_for(
+        &'static self,
+        raw: RawStream,
+        keeper: impl FnOnce() -> Box<dyn Keeper>,
+    ) -> Result<Arc<Lane>, Code> {
+        self.gpu.health()?;
+        if let Some(lane) = self.find_lane(raw) {
+            return Ok(lane);
+        }
+        let thread = match (raw, this_thread()) {
+            // The legacy stream is ordered with an exiting thread's own.
+            (RawStream::PER_THREAD, None) => return self.default_lane(RawStream::LEGACY),
+            (RawStream::PER_THREAD, thread) => thread,
+            _ => None,
+        };
+        self.retire_lanes();
+        let queue = Arc::new(Queue::new(self.gpu, raw, keeper(), thread));
+        let new = Lane::new(self, Some(queue), false);
+        let mut lanes = self.lanes.lock();
+        Ok(find(&lanes, raw).unwrap_or_else(|| {
+            lanes.push(Arc::clone(&new));
+            Arc::clone(&new)
+        }))
+    }
+
+    /// `raw` is the legacy or the per-thread stream.
+    pub(crate) fn default_lane(&'static self, raw: RawStream) -> Result<Arc<Lane>, Code> {
+        self.lane_for(raw, || self.gpu.driver.default_stream(raw))
+    }
+
+    pub(crate) fn new_stream_lane(&'static self) -> Result<Arc<Lane>, Code> {
+        let (raw, keeper) = self.gpu.call(|driver| driver.new_stream())?;
+        self.lane_for(raw, || keeper)
+    }
+
+    /// A lane whose free blocks no stream may still touch.
+    pub(crate) fn add_host_lane(&'static self) -> Arc<Lane> {
+        self.add(Lane::new(self, None, false))
+    }
+
+    pub(super) fn add_private_lane(&'static self, queue: &Arc<Queue>) -> Arc<Lane> {
+        self.add(Lane::new(self, Some(Arc::clone(queue)), true))
+    }
+
+    fn add(&self, lane: Arc<Lane>) -> Arc<Lane> {
+        self.lanes.lock().push(Arc::clone(&lane));
+        lane
+    }
+
+    /// Gives back the memory of streams and graphs that are gone, and lets go of the streams.
+    fn retire_lanes(&self) -> usize {
+        let is_over = |lane: &Arc<Lane>, owners: usize| {
+            let abandoned = || lane.queue.as_ref().is_some_and(|queue| queue.is_abandoned());
+            Arc::strong_count(lane) == owners && (lane.is_private || abandoned())
+        };
+        // They stay listed while they empty, so that a failed request finds their memory.
+        let over: Vec<_> = self.lanes.lock().iter().filter(|it| is_over(it, 1)).cloned().collect();
+        let given = over.iter().map(|lane| lane.trim()).sum();
+        if !over.is_empty() {
+            let is_done = |lane: &Arc<Lane>| {
+                over.iter().any(|it| Arc::ptr_eq(it, lane)) && is_over(lane, 2) && lane.held() == 0
+            };
+            self.lanes.lock().retain(|lane| !is_done(lane));
+        }
+        given
+    }
+
+    /// Grants `size` bytes for use on the stream of `lane`, which is the calling thread's.
+    #[inline]
+    pub(crate) fn allocate(
+        &self,
+        lane: &Arc<Lane>,
+        size: usize,
+        site: &'static Location<'static>,
+    ) -> Result<Allocation, Refusal> {
+        self.gpu.health().map_err(refused)?;
+        if size == 0 {
+            return Ok(Allocation::empty());
+        }
+        match &lane.queue {
+            Some(queue) if queue.in_scope() => self.allocate_in_scope(queue, size, site),
+            Some(queue) if queue.is_capturing().map_err(refused)? => Err(refused(Code::CAPTURING)),
+            _ => self.allocate_from(lane, size, site),
+        }
+    }
+
+    #[cold]
+    fn allocate_in_scope(
+        &self,
+        queue: &Arc<Queue>,
+        size: usize,
+        site: &'static Location<'static>,
+    ) -> Result<Allocation, Refusal> {
+        let lane = queue.scope.lock().as_ref().map(|scope| Arc::clone(&scope.lane));
+        let allocation = self.allocate_from(&lane.ok_or(refused(Code::CAPTURING))?, size, site)?;
+        // A launch may write here on behalf of the block's earlier owners in the capture.
+        allocation.use_on(queue, Access::Write).map_err(refused)?;
+        Ok(allocation)
+    }
+
+    #[inline]
+    fn allocate_from(
+        &self,
+        lane: &Arc<Lane>,
+        size: usize,
+        site: &'static Location<'static>,
+    ) -> Result<Allocation, Refusal> {
+        let tier = Tier::of(size);
+        let Some(block) = lane.take_cached(tier, size) else {
+            return self.allocate_after_miss(lane, size, site);
+        };
+        let allocation = self.grant(lane, tier, block, size, site);
+        self.retry.watch_use();
+        Ok(allocation)
+    }
+
+    #[inline]
+    fn grant(
+        &self,
+        lane: &Arc<Lane>,
+        tier: Tier,
+        block: Block<Device>,
+        requested: usize,
+        site: &'static Location<'static>,
+    ) -> Allocation {
+        let (start, size, holder) = (block.addr.get(), block.size, Holder::Site(site));
+        let slot = self.ledger().add(Entry { start, size, requested, holder });
+        Allocation::new(Grant { lane: Arc::clone(lane), tier, block, slot })
+    }
+
+    #[cold]
+    fn allocate_after_miss(
+        &self,
+        lane: &Arc<Lane>,
+        size: usize,
+        site: &'static Location<'static>,
+    ) -> Result<Allocation, Refusal> {
+        let tier = Tier::of(size);
+        let last_error = Cell::new(None);
+        self.retire_lanes();
+        let attempt = || {
+            if size > self.most() {
+                return Err(AllocError::TooLarge { requested: size, most: self.most() });
+            }
+            // Growing comes before waiting and borrowing, which tie streams together.
+            let has_failed = last_error.get().is_some();
+            self.pending.collect(has_failed);
+            match lane.allocate(tier, size) {
+                Ok(block) => Ok(self.grant(lane, tier, block, size, site)),
+                Err(error) => {
+                    self.gpu.health()?;
+                    last_error.set(Some(error));
+                    let may_borrow = has_failed && error.is_temporary();
+                    may_borrow.then(|| self.borrow(lane, size, site)).flatten().ok_or(error)
+                }
+            }
+        };
+        self.retry.persist(size, attempt, || {
+            self.trim();
+            if matches!(last_error.get(), Some(AllocError::Exhausted { .. })) {
+                self.gpu.driver.trim_own_pool();
+            }
+        })
+    }
+
+    /// Finds room between other lanes' or tiers' live blocks. The block goes back where it was.
+    fn borrow(
+        &self,
+        borrower: &Arc<Lane>,
+        size: usize,
+        site: &'static Location<'static>,
+    ) -> Option<Allocation> {
+        let mut lenders = self.lanes();
+        lenders.retain(|lane| !lane.is_private && !Arc::ptr_eq(lane, borrower));
+        lenders.insert(0, Arc::clone(borrower));
+        lenders.iter().find_map(|lane| {
+            // Failing later would free the block, which wakes this very waiter.
+            if !Arc::ptr_eq(lane, borrower) && lane.cannot_be_fenced() {
+                return None;
+            }
+            let take = |tier| Some((tier, lane.take_cached(tier, size)?));
+            let (tier, block) = take(Tier::Small).or_else(|| take(Tier::Large))?;
+            let allocation = self.grant(lane, tier, block, size, site);
+            let ordered = borrower.queue.as_ref().map(|it| allocation.use_on(it, Access::Write));
+            ordered.is_none_or(|result| result.is_ok()).then_some(allocation)
+        })
+    }
+
+    /// Takes a block back. `uses` are those on other streams than its lane's.
+    #[inline]
+    pub(super) fn free(&self, grant: Grant, uses: Vec<Use>) {
+        self.ledger().remove(grant.slot);
+        if uses.is_empty() && !grant.lane.passes_through() {
+            // SAFETY: the grant ends here, and no other stream's work is unordered with the lane's.
+            unsafe { grant.lane.release(grant.tier, grant.block) };
+        } else {
+            self.pending.add(grant, uses);
+        }
+        self.retry.wake_waiters();
+    }
+
+    /// Waits for the work on freed blocks, and gives back all that it can. Wakes nobody.
+    pub(crate) fn trim(&self) -> usize {
+        if self.gpu.health().is_err() {
+            return 0;
+        }
+        let before = self.limited().held();
+        self.pending.collect(true);
+        // Blocks that pass through have reached the driver by now.
+        let passed = before.saturating_sub(self.limited().held());
+        passed + self.retire_lanes() + self.lanes().iter().map(|lane| lane.trim()).sum::<usize>()
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        Stats {
+            bytes_limit: self.limited().limit(),
+            bytes_held: self.limited().held(),
+            max_bytes_held: self.limited().peak(),
+            num_retries: self.retry.num_retries(),
+            num_failures: self.retry.num_failures(),
+            ..self.ledger().stats()
+        }
+    }
+
+    pub(crate) fn reset_stats(&self) {
+        if !self.gpu.is_forked() {
+            self.ledger().reset();
+            self.limited().reset_peak();
+            self.retry.reset_counts();
+        }
+    }
+}
+
+fn find(lanes: &[Arc<Lane>], raw: RawStream) -> Option<Arc<Lane>> {
+    let is_it = |queue: &Arc<Queue>| queue.raw == raw && queue.is_here();
+    lanes.iter().find(|lane| !lane.is_private && lane.queue.as_ref().is_some_and(is_it)).cloned()
+}

@@ -1,0 +1,121 @@
+//! The heap's own graph capture, and the memory that a graph keeps.
+
+use super::driver::{Access, Code, RawGraph};
+use super::gpu::Fence;
+use super::lane::Lane;
+use super::queue::Queue;
+use super::tracker::Tracker;
+use crate::sys::sync::Ordering::Relaxed;
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::{Arc, Weak};
+
+struct Touch {
+    tracker: Weak<Tracker>,
+    access: Access,
+    /// Keeps a buffer from outside the capture. One from inside may be freed and reused within it.
+    _kept: Option<Arc<Tracker>>,
+}
+
+/// A capture in progress.
+pub(super) struct Scope {
+    /// Serves the stream's requests meanwhile.
+    pub(super) lane: Arc<Lane>,
+    /// Follows all the real work on the stream, which gets no more until the capture ends.
+    pub(super) start: Arc<Fence>,
+    touched: BTreeMap<usize, Touch>,
+}
+
+impl Scope {
+    /// Notes captured work on a block of `lane`. Each launch puts that work in order.
+    pub(super) fn note(&mut self, lane: &Arc<Lane>, tracker: &Arc<Tracker>, access: Access) {
+        let touch = self.touched.entry(Arc::as_ptr(tracker).addr()).or_insert_with(|| Touch {
+            tracker: Arc::downgrade(tracker),
+            access,
+            _kept: (!Arc::ptr_eq(lane, &self.lane)).then(|| Arc::clone(tracker)),
+        });
+        if access == Access::Write {
+            touch.access = access;
+        }
+    }
+}
+
+/// Ends the capture when dropped, as when the capturing code panics.
+pub(crate) struct Capture(Option<Arc<Queue>>);
+
+impl Capture {
+    /// Starts to capture the stream of `lane`, which is the calling thread's.
+    pub(crate) fn begin(lane: &Lane, queue: &Arc<Queue>) -> Result<Self, Code> {
+        queue.gpu.health()?;
+        let mut scope = queue.scope.lock();
+        let start = queue.record()?;
+        queue.gpu.call(|driver| driver.begin_capture(queue.raw))?;
+        let lane = lane.arena.add_private_lane(queue);
+        *scope = Some(Scope { lane, start, touched: BTreeMap::new() });
+        queue.has_scope.store(true, Relaxed);
+        Ok(Self(Some(Arc::clone(queue))))
+    }
+
+    pub(crate) fn finish(mut self) -> Result<Recording, Code> {
+        self.0.take().map_or(Err(Code::CAPTURING), end)
+    }
+}
+
+fn end(queue: Arc<Queue>) -> Result<Recording, Code> {
+    let mut scope = queue.scope.lock();
+    let Scope { lane, touched, .. } = scope.take().ok_or(Code::CAPTURING)?;
+    queue.has_scope.store(false, Relaxed);
+    let graph = queue.gpu.call(|driver| driver.end_capture(queue.raw));
+    drop(scope);
+    let graph = graph.inspect_err(|_| lane.end_of_graph())?;
+    let alive = touched.values().filter_map(|it| Some((it.tracker.upgrade()?, it.access)));
+    Ok(Recording { graph, queue, lane, buffers: alive.collect() })
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        self.0.take().map(end);
+    }
+}
+
+/// A graph, with the memory that it refers to.
+pub(crate) struct Recording {
+    graph: RawGraph,
+    queue: Arc<Queue>,
+    lane: Arc<Lane>,
+    buffers: Vec<(Arc<Tracker>, Access)>,
+}
+
+impl Recording {
+    /// Whether the stream that was captured can be named on the calling thread.
+    pub(crate) fn is_here(&self) -> bool {
+        self.queue.is_here()
+    }
+
+    /// # Safety
+    ///
+    /// `is_here` holds. Memory in the graph that is not the heap's stays valid until it has run,
+    /// and no other use of a buffer in it is being queued meanwhile.
+    pub(crate) unsafe fn launch(&self) -> Result<(), Code> {
+        if self.queue.is_capturing()? {
+            return Err(Code::CAPTURING);
+        }
+        for (tracker, access) in &self.buffers {
+            tracker.order(&self.queue, *access, false)?;
+        }
+        // SAFETY: `self` keeps the graph and the heap's memory, and the caller the rest.
+        self.queue.gpu.call(|driver| unsafe { driver.launch(self.graph, self.queue.raw) })
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        if self.queue.gpu.is_forked() {
+            return mem::forget(mem::take(&mut self.buffers));
+        }
+        // SAFETY: nobody else has the graph.
+        unsafe { self.queue.gpu.driver.destroy(self.graph) };
+        self.lane.end_of_graph();
+        self.lane.arena.retry.wake_waiters();
+    }
+}

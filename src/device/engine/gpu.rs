@@ -1,0 +1,74 @@
+//! A driver, and whether it can still be called.
+
+use super::driver::{Code, Driver, RawEvent};
+use crate::sys::sync::AtomicU32;
+use crate::sys::sync::Ordering::Relaxed;
+
+pub(crate) struct Gpu {
+    pub(crate) driver: &'static dyn Driver,
+    /// Zero, or the error that every call has from now on.
+    // ORDERING: Relaxed throughout. No memory is reached through it.
+    lost: AtomicU32,
+}
+
+impl Gpu {
+    pub(crate) fn new(driver: &'static dyn Driver) -> Self {
+        Self { driver, lost: AtomicU32::new(0) }
+    }
+
+    #[inline]
+    pub(crate) fn health(&self) -> Result<(), Code> {
+        match self.lost.load(Relaxed) {
+            0 => Ok(()),
+            code => Err(Code(code)),
+        }
+    }
+
+    pub(crate) fn mark_lost(&self, code: Code) {
+        self.lost.store(code.0, Relaxed);
+    }
+
+    /// In a forked child no lock may be taken: its holder may be a thread that is gone.
+    #[inline]
+    pub(crate) fn is_forked(&self) -> bool {
+        self.health() == Err(Code::FORKED)
+    }
+
+    /// Calls the driver unless it is lost, and remembers a sticky error.
+    #[inline]
+    pub(crate) fn call<T>(
+        &self,
+        call: impl FnOnce(&dyn Driver) -> Result<T, Code>,
+    ) -> Result<T, Code> {
+        self.health()?;
+        call(self.driver).inspect_err(|&code| {
+            if code.is_sticky() {
+                self.mark_lost(code);
+            }
+        })
+    }
+}
+
+/// A point in a stream's work, which the host or another stream can wait for.
+pub(crate) struct Fence {
+    pub(super) gpu: &'static Gpu,
+    pub(super) event: RawEvent,
+}
+
+impl Fence {
+    pub(crate) fn is_passed(&self) -> Result<bool, Code> {
+        self.gpu.call(|driver| driver.is_complete(self.event))
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<(), Code> {
+        self.gpu.call(|driver| driver.synchronize(self.event))
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        if !self.gpu.is_forked() {
+            self.gpu.driver.recycle(self.event);
+        }
+    }
+}

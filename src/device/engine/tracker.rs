@@ -1,0 +1,140 @@
+//! The streams that have used a buffer, and the waits that put their work in order.
+//!
+//! # Invariants
+//!
+//! All work on the block is on the writer's or a reader's stream, or is ordered before work that
+//! is. A use with no fence yet is fenced late. That covers its work, because a conflicting use
+//! needs a borrow of the buffer that starts only after that work was queued.
+
+use super::allocation::Grant;
+use super::driver::{Access, Code};
+use super::gpu::Fence;
+use super::queue::Queue;
+use crate::layer::Locked;
+use std::mem;
+use std::sync::Arc;
+
+pub(super) struct Use {
+    queue: Arc<Queue>,
+    /// A point after the work, if one has been taken.
+    end: Option<Arc<Fence>>,
+    /// Some of the work was queued by other code, which does not say when it has done so.
+    unannounced: bool,
+}
+
+impl Use {
+    fn is_on(&self, queue: &Arc<Queue>) -> bool {
+        Arc::ptr_eq(&self.queue, queue)
+    }
+
+    fn fence(&self) -> Result<Arc<Fence>, Code> {
+        self.end.clone().map_or_else(|| self.queue.fence(), Ok)
+    }
+
+    /// For a buffer that is gone. Whether its work is complete, after waiting for it if told to.
+    pub(super) fn is_over(&mut self, wait: bool) -> bool {
+        self.end = self.fence().ok();
+        self.end.as_ref().is_some_and(|end| match wait {
+            true => end.synchronize().is_ok(),
+            false => end.is_passed() == Ok(true),
+        })
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// Its stream may have read the block too.
+    writer: Option<Use>,
+    readers: Vec<Use>,
+    /// The block, once the buffer is gone and only graphs refer to it.
+    grant: Option<Grant>,
+}
+
+impl State {
+    fn use_on(&mut self, queue: &Arc<Queue>) -> Option<&mut Use> {
+        self.writer.iter_mut().chain(&mut self.readers).find(|used| used.is_on(queue))
+    }
+
+    fn conflicts(&self, access: Access) -> impl Iterator<Item = &Use> {
+        self.writer.iter().chain(self.readers.iter().filter(move |_| access == Access::Write))
+    }
+}
+
+pub(super) struct Tracker(Locked<State>);
+
+impl Tracker {
+    /// `home` has the work of the block's earlier owners, and any of this buffer's so far.
+    pub(super) fn new(home: Option<Arc<Queue>>) -> Self {
+        let writer = home.map(|queue| Use { queue, end: None, unannounced: true });
+        Self(Locked::new(State { writer, ..State::default() }))
+    }
+
+    /// Makes the next work on `queue` follow the earlier work that it conflicts with. If
+    /// `announced`, the caller calls `mark_end` once it has queued that work.
+    pub(super) fn order(
+        &self,
+        queue: &Arc<Queue>,
+        access: Access,
+        announced: bool,
+    ) -> Result<(), Code> {
+        let state = &mut *self.0.lock();
+        if access == Access::Read
+            && let Some(used) = state.use_on(queue)
+        {
+            (used.end, used.unannounced) = (None, used.unannounced || !announced);
+            return Ok(());
+        }
+        let mut others = state.conflicts(access).filter(|used| !used.is_on(queue)).peekable();
+        // Under somebody else's capture nothing is queued now, and a wait would break it.
+        if others.peek().is_some() && queue.is_capturing()? {
+            return Ok(());
+        }
+        others.try_for_each(|used| queue.wait(&*used.fence()?))?;
+        drop(others);
+        let used = Use { queue: Arc::clone(queue), end: None, unannounced: !announced };
+        match access {
+            Access::Read => state.readers.push(used),
+            Access::Write => {
+                state.writer = Some(used);
+                state.readers.clear();
+            }
+        }
+        Ok(())
+    }
+
+    /// Fences the use on `queue` now, so that nobody need wait for that stream's later work.
+    pub(super) fn mark_end(&self, queue: &Arc<Queue>) {
+        if let Some(used) = self.0.lock().use_on(queue).filter(|used| !used.unannounced) {
+            used.end = queue.fence().ok();
+        }
+    }
+
+    /// Blocks until the work that conflicts with `access` has run.
+    pub(super) fn settle(&self, access: Access) -> Result<(), Code> {
+        let state = &mut *self.0.lock();
+        state.conflicts(access).try_for_each(|used| used.fence()?.synchronize())?;
+        // Another thread may be about to queue a read on the writer's stream.
+        state.readers.extend(state.writer.take());
+        if access == Access::Write {
+            state.readers.clear();
+        }
+        Ok(())
+    }
+
+    /// Takes over the block, which is freed when the last graph lets go of the tracker.
+    pub(super) fn keep(&self, grant: Grant) {
+        self.0.lock().grant = Some(grant);
+    }
+}
+
+impl Drop for Tracker {
+    fn drop(&mut self) {
+        let State { writer, readers: mut uses, grant } = mem::take(&mut *self.0.lock());
+        let Some(grant) = grant else { return };
+        uses.extend(writer);
+        if let Some(home) = &grant.lane.queue {
+            uses.retain(|used| !used.is_on(home));
+        }
+        grant.lane.arena.free(grant, uses);
+    }
+}

@@ -1,0 +1,53 @@
+//! CUDA graphs whose memory the heap keeps.
+
+use super::engine::capture::{Capture, Recording};
+use super::{DeviceError, Stream};
+use std::fmt;
+
+impl Stream {
+    /// Captures the work that `body` queues on this stream, and returns it with `body`'s result.
+    ///
+    /// This is the only kind of capture during which the stream can allocate. Those buffers come
+    /// from memory that belongs to the graph. Other buffers that the work uses are kept until the
+    /// graph is dropped. Nothing runs yet, so a new buffer has its contents only after a launch,
+    /// and each launch may overwrite them.
+    ///
+    /// The default stream cannot be captured, and the work cannot fork to other streams.
+    pub fn capture<R, E: From<DeviceError>>(
+        &self,
+        body: impl FnOnce() -> Result<R, E>,
+    ) -> Result<(Graph, R), E> {
+        let here = self.here().map_err(DeviceError::from)?;
+        let capture = Capture::begin(here.lane(), here.queue()).map_err(DeviceError::from)?;
+        let result = body()?;
+        Ok((Graph(capture.finish().map_err(DeviceError::from)?), result))
+    }
+}
+
+/// Captured work, and the memory that it uses. Made by [`Stream::capture`].
+pub struct Graph(Recording);
+
+impl Graph {
+    /// Queues the work on the stream that was captured, after other streams' use of its buffers.
+    ///
+    /// # Safety
+    ///
+    /// The work runs without borrowing anything. So memory in it that is not the heap's must stay
+    /// valid until it has run, no other thread may be using its buffers during the call, and no
+    /// slice of a [`PinnedBuffer`](super::PinnedBuffer) in it may be alive.
+    pub unsafe fn launch(&self) -> Result<(), DeviceError> {
+        if !self.0.is_here() {
+            return Err(DeviceError::Unsupported(
+                "a graph from a per-thread default stream can be launched only on that thread",
+            ));
+        }
+        // SAFETY: the stream is this thread's, and the rest is the caller's promise.
+        Ok(unsafe { self.0.launch() }?)
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").finish_non_exhaustive()
+    }
+}

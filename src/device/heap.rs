@@ -1,0 +1,264 @@
+//! The heap of one device, and the singletons.
+
+use super::cuda::{CudaDriver, DriverPool, raw_stream};
+use super::engine::arena::Arena;
+use super::engine::driver::{Code, Driver, Memory, RawStream};
+use super::engine::gpu::Gpu;
+use super::engine::lane::Lane;
+use super::report::{Report, Survey};
+use super::{Backing, DeviceError, PinnedBuffer, Stream};
+use crate::layer::PressureGuard;
+use crate::{Pressure, Stats, settings, sys};
+use cudarc::driver::{CudaContext, CudaStream, ValidAsZeroBits};
+use once_cell::sync::OnceCell;
+use std::any::Any;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+const MOST_DEVICES: usize = 256;
+
+static HEAPS: [OnceCell<&DeviceHeap>; MOST_DEVICES] = [const { OnceCell::new() }; MOST_DEVICES];
+// ORDERING: Relaxed throughout. It is set while the child has one thread.
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+fn watch_for_fork() {
+    extern "C" fn nothing() {}
+    extern "C" fn in_child() {
+        FORKED.store(true, Relaxed);
+        DeviceHeap::opened().for_each(|(_, heap)| heap.card.gpu.mark_lost(Code::FORKED));
+    }
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| sys::at_fork(nothing, nothing, in_child));
+}
+
+/// The memory of one GPU: pooled by stream, kept to a limit, and accounted for by holder.
+///
+/// Buffers come from its [`Stream`]s. A heap lasts as long as the process, and so does its hold
+/// on the device's primary context, which must not be reset.
+///
+/// ```no_run
+/// let gpu = millpond::DeviceHeap::get()?;
+/// let stream = gpu.new_stream()?;
+/// let weights = stream.upload(&[0.5_f32; 1024])?.tagged("weights");
+/// assert_eq!(stream.download(&weights)?[0], 0.5);
+/// println!("{}", gpu.report());
+/// # Ok::<(), millpond::device::DeviceError>(())
+/// ```
+pub struct DeviceHeap {
+    pub(super) card: &'static Arena,
+    pinned: Arc<Lane>,
+    legacy: Arc<Lane>,
+}
+
+impl DeviceHeap {
+    /// The heap of device 0. After an error, a later call tries again.
+    pub fn get() -> Result<&'static Self, DeviceError> {
+        Self::for_device(0)
+    }
+
+    /// The heap of device `ordinal`.
+    pub fn for_device(ordinal: usize) -> Result<&'static Self, DeviceError> {
+        Self::open(ordinal, None)
+    }
+
+    /// Like [`for_device`](Self::for_device), with a backing that replaces the settings'.
+    ///
+    /// It fails if the heap already has another.
+    pub fn with_backing(ordinal: usize, backing: Backing) -> Result<&'static Self, DeviceError> {
+        let heap = Self::open(ordinal, Some(backing))?;
+        if heap.backing() != backing {
+            return Err(DeviceError::Unsupported(
+                "the device's heap is already open with another backing",
+            ));
+        }
+        Ok(heap)
+    }
+
+    fn open(ordinal: usize, backing: Option<Backing>) -> Result<&'static Self, DeviceError> {
+        if FORKED.load(Relaxed) {
+            return Err(DeviceError::Forked);
+        }
+        let create = || {
+            let driver = CudaDriver::open(ordinal)?;
+            watch_for_fork();
+            let backing = backing.unwrap_or_else(configured_backing);
+            if backing == Backing::Mapped && driver.page_size().is_none() {
+                return Err(DeviceError::Unsupported(
+                    "the device cannot map virtual memory; turn MILLPOND_DEVICE_MAPPING off",
+                ));
+            }
+            Self::leak(Box::leak(Box::new(driver)), backing)
+        };
+        match HEAPS.get(ordinal) {
+            Some(heap) => heap.get_or_try_init(create).copied(),
+            None => CudaDriver::open(ordinal)
+                .and(Err(DeviceError::Unsupported("only the first 256 devices have a heap"))),
+        }
+    }
+
+    pub(super) fn leak(
+        driver: &'static dyn Driver,
+        backing: Backing,
+    ) -> Result<&'static Self, DeviceError> {
+        let settings = settings::get();
+        let gpu = &*Box::leak(Box::new(Gpu::new(driver)));
+        let [card, pinned] = [Memory::Card, Memory::Pinned]
+            .map(|memory| &*Box::leak(Box::new(Arena::new(gpu, memory, backing, settings.retry))));
+        card.retry.set_soft_percent(settings.soft_percent);
+        card.limited().set_limit(settings.device_limit.map(|limit| limit.resolve(card.capacity)));
+        let (pinned, legacy) = (pinned.add_host_lane(), card.default_lane(RawStream::LEGACY)?);
+        Ok(Box::leak(Box::new(Self { card, pinned, legacy })))
+    }
+
+    /// The heaps of real devices that are open, with their ordinals.
+    pub(crate) fn opened() -> impl Iterator<Item = (usize, &'static Self)> {
+        HEAPS.iter().enumerate().filter_map(|(ordinal, heap)| Some((ordinal, *heap.get()?)))
+    }
+
+    /// The device's legacy default stream.
+    pub fn default_stream(&self) -> Stream {
+        Stream::new(Arc::clone(&self.legacy))
+    }
+
+    /// A new non-blocking stream.
+    pub fn new_stream(&self) -> Result<Stream, DeviceError> {
+        Ok(Stream::new(self.card.new_stream_lane()?))
+    }
+
+    /// The heap's side of a cudarc stream. Each call for one stream reaches the same cache.
+    ///
+    /// The heap keeps a clone of the `Arc` until it is the last owner and has given the stream's
+    /// memory back. So before destroying a raw stream that was only lent to cudarc, drop its
+    /// buffers and wrappers and call [`trim`](Self::trim).
+    pub fn stream(&self, stream: &Arc<CudaStream>) -> Result<Stream, DeviceError> {
+        if !cuda_driver(self.card).is_some_and(|driver| driver.owns(stream)) {
+            return Err(DeviceError::ForeignContext);
+        }
+        Ok(Stream::new(self.card.lane_for(raw_stream(stream), || Box::new(Arc::clone(stream)))?))
+    }
+
+    /// The device's primary context, for loading modules. `None` on a simulated device.
+    pub fn context(&self) -> Option<&Arc<CudaContext>> {
+        cuda_driver(self.card).map(|driver| &driver.context)
+    }
+
+    /// The driver's own pool, which serves cudarc, candle and burn. `None` on a simulated device,
+    /// and on a card with no pools.
+    pub fn driver_pool(&self) -> Option<DriverPool> {
+        cuda_driver(self.card).filter(|driver| driver.context.has_async_alloc()).map(DriverPool)
+    }
+
+    /// `len` zeroed elements of page-locked host memory, which copies need not wait for.
+    #[track_caller]
+    pub fn pinned_zeros<T: ValidAsZeroBits + Copy>(
+        &self,
+        len: usize,
+    ) -> Result<PinnedBuffer<T>, DeviceError> {
+        PinnedBuffer::zeros(&self.pinned, self.card, len)
+    }
+
+    /// A copy of `values` in page-locked host memory.
+    #[track_caller]
+    pub fn pinned_from<T: Copy>(&self, values: &[T]) -> Result<PinnedBuffer<T>, DeviceError> {
+        PinnedBuffer::from_slice(&self.pinned, self.card, values)
+    }
+
+    /// How the heap gets its memory.
+    pub fn backing(&self) -> Backing {
+        self.card.backing
+    }
+
+    /// The size of the card's memory.
+    pub fn capacity(&self) -> usize {
+        self.card.capacity
+    }
+
+    /// The counters of the card's memory. The peaks are exact.
+    pub fn stats(&self) -> Stats {
+        self.card.stats()
+    }
+
+    /// The counters of pinned host memory, which is outside the limit.
+    pub fn pinned_stats(&self) -> Stats {
+        self.pinned.arena.stats()
+    }
+
+    /// Sets the counts to zero, and brings the peaks down to the present.
+    pub fn reset_stats(&self) {
+        self.arenas().into_iter().for_each(Arena::reset_stats);
+    }
+
+    /// Gives all idle memory back to the driver, pinned memory too, and returns its bytes.
+    ///
+    /// It waits for queued work that can still touch that memory.
+    pub fn trim(&self) -> usize {
+        let given = self.arenas().into_iter().map(Arena::trim).sum();
+        self.arenas().iter().for_each(|arena| arena.retry.wake_waiters());
+        given
+    }
+
+    /// Caps the bytes of the card that the heap holds. Below what is held now, it trims, and then
+    /// refuses growth until enough has been freed.
+    pub fn set_limit(&self, limit: Option<usize>) {
+        self.card.limited().set_limit(limit);
+        if limit.is_some_and(|limit| self.card.limited().held() > limit) {
+            self.card.trim();
+        }
+        self.card.retry.wake_waiters();
+    }
+
+    /// Sets how long a failed request waits for other threads to free memory.
+    pub fn set_retry(&self, deadline: Duration) {
+        self.arenas().iter().for_each(|arena| arena.retry.set_deadline(deadline));
+    }
+
+    /// How close the heap is to its limit.
+    pub fn pressure(&self) -> Pressure {
+        self.card.retry.pressure()
+    }
+
+    /// Calls `listener` with the bytes wanted, whenever a request waits or use rises past the
+    /// soft threshold, until the guard is dropped. Listeners run on a thread of their own.
+    pub fn on_pressure(&self, listener: impl Fn(usize) + Send + Sync + 'static) -> PressureGuard {
+        self.card.retry.on_pressure(listener)
+    }
+
+    /// The stats, what is in use and cached by size, and the largest holders.
+    pub fn report(&self) -> impl fmt::Display + use<> {
+        Report { card: self.survey(), pinned: Survey::of(self.pinned.arena) }
+    }
+
+    /// The card's segments, with their blocks and holders.
+    pub(crate) fn survey(&self) -> Survey {
+        Survey::of(self.card)
+    }
+
+    fn arenas(&self) -> [&Arena; 2] {
+        [self.card, self.pinned.arena]
+    }
+}
+
+impl fmt::Debug for DeviceHeap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("DeviceHeap"))
+            .field("device", &self.context().map(|context| context.ordinal()))
+            .field("backing", &self.backing())
+            .field("stats", &self.stats())
+            .finish()
+    }
+}
+
+pub(super) fn configured_backing() -> Backing {
+    match settings::get() {
+        settings if settings.device_bypass => Backing::PassThrough,
+        settings if settings.device_mapping => Backing::Mapped,
+        _ => Backing::Segments,
+    }
+}
+
+/// `None` on a simulated device.
+pub(super) fn cuda_driver(arena: &Arena) -> Option<&'static CudaDriver> {
+    (arena.gpu.driver as &dyn Any).downcast_ref()
+}

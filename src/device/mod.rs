@@ -1,0 +1,29 @@
+//! The GPU heap (feature `cuda`). Start at [`DeviceHeap`], or at [`SimulatedDevice`] with no GPU.
+
+mod buffer;
+mod cuda;
+pub(crate) mod engine;
+mod error;
+mod graph;
+mod heap;
+mod interop;
+mod pinned;
+pub(crate) mod report;
+mod shortage;
+mod sim;
+mod simulated;
+mod stream;
+
+pub use buffer::{DeviceBuffer, DeviceView, DeviceViewMut, KernelArg};
+pub use cuda::{DriverPool, DriverPoolStats};
+/// The version of cudarc that the heap works with.
+pub use cudarc;
+pub use engine::backend::Backing;
+pub use error::DeviceError;
+pub use graph::Graph;
+pub use heap::DeviceHeap;
+pub use pinned::PinnedBuffer;
+pub use report::Holding;
+pub use shortage::{Cause, OutOfMemory};
+pub use simulated::{SimulatedCounts, SimulatedDevice};
+pub use stream::Stream;

@@ -1,0 +1,198 @@
+//! Where a heap's memory is: its segments, their blocks, and who holds them.
+
+use super::engine::arena::Arena;
+use super::engine::driver::RawStream;
+use super::engine::ledger::{Entry, Holder};
+use crate::stats::{Bytes, Stats};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+
+const HOLDERS_LISTED: usize = 10;
+
+/// The live buffers of one call site or tag.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Holding {
+    /// The tag, or else the file and line that allocated them.
+    pub holder: String,
+    /// Their granted bytes.
+    pub bytes: usize,
+    /// How many there are.
+    pub buffers: usize,
+}
+
+impl fmt::Display for Holding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let noun = if self.buffers == 1 { "buffer " } else { "buffers" };
+        write!(f, "{:>10} in {:>4} {noun}  {}", Bytes(self.bytes), self.buffers, self.holder)
+    }
+}
+
+/// A driver allocation, or a run of mapped pages.
+#[derive(Clone, Debug)]
+pub(crate) struct Segment {
+    pub(crate) span: Range<usize>,
+    /// The stream that it serves. `None` for pinned memory, and for a block that passed through.
+    pub(crate) stream: Option<RawStream>,
+    /// A graph refers to all of it.
+    pub(crate) in_graph: bool,
+    /// The blocks in use, in order of address. The gaps are cached, or wait for a fence.
+    pub(crate) blocks: Vec<Entry>,
+}
+
+impl Segment {
+    fn gaps(&self) -> impl Iterator<Item = usize> {
+        let starts = self.blocks.iter().map(|block| block.start).chain([self.span.end]);
+        let ends = self.blocks.iter().map(|block| block.start + block.size);
+        let ends = std::iter::once(self.span.start).chain(ends);
+        starts.zip(ends).map(|(start, end)| start.saturating_sub(end)).filter(|&gap| gap != 0)
+    }
+}
+
+/// One kind of a heap's memory. Exact if no other thread is using the heap.
+#[derive(Clone, Debug)]
+pub(crate) struct Survey {
+    pub(crate) stats: Stats,
+    /// In order of address.
+    pub(crate) segments: Vec<Segment>,
+    /// Bytes that were freed, and wait for another stream's work.
+    pub(crate) pending: usize,
+}
+
+impl Survey {
+    pub(crate) fn of(arena: &Arena) -> Self {
+        let mut survey =
+            Self { stats: arena.stats(), segments: Vec::new(), pending: arena.pending_bytes() };
+        if arena.gpu.is_forked() {
+            return survey;
+        }
+        let segments = &mut survey.segments;
+        for lane in arena.lanes() {
+            let (stream, in_graph) = (lane.queue.as_ref().map(|it| it.raw), lane.serves_graph());
+            let segment = |span| Segment { span, stream, in_graph, blocks: Vec::new() };
+            segments.extend(lane.segments().into_iter().map(segment));
+        }
+        segments.sort_unstable_by_key(|segment| segment.span.start);
+        let mut alone = Vec::new();
+        for block in arena.ledger().entries() {
+            let index = segments.partition_point(|segment| segment.span.end <= block.start);
+            match segments.get_mut(index).filter(|it| it.span.contains(&block.start)) {
+                Some(segment) => segment.blocks.push(block),
+                None => {
+                    let span = block.start..block.start + block.size;
+                    alone.push(Segment {
+                        span,
+                        stream: None,
+                        in_graph: false,
+                        blocks: vec![block],
+                    });
+                }
+            }
+        }
+        segments.append(&mut alone);
+        segments.sort_unstable_by_key(|segment| segment.span.start);
+        survey
+    }
+
+    fn blocks(&self) -> impl Iterator<Item = &Entry> {
+        self.segments.iter().flat_map(|segment| &segment.blocks)
+    }
+
+    fn gaps(&self, in_graph: bool) -> impl Iterator<Item = usize> {
+        self.segments.iter().filter(move |it| it.in_graph == in_graph).flat_map(Segment::gaps)
+    }
+
+    /// Largest first.
+    pub(crate) fn holders(&self) -> Vec<Holding> {
+        let mut totals = BTreeMap::<&Holder, (usize, usize)>::new();
+        for block in self.blocks() {
+            let (bytes, buffers) = totals.entry(&block.holder).or_default();
+            (*bytes, *buffers) = (*bytes + block.size, *buffers + 1);
+        }
+        let mut holders: Vec<_> = (totals.into_iter())
+            .map(|(holder, (bytes, buffers))| Holding {
+                holder: holder.to_string(),
+                bytes,
+                buffers,
+            })
+            .collect();
+        holders.sort_by_key(|holding| Reverse(holding.bytes));
+        holders
+    }
+
+    /// Bytes that no buffer has, but that a graph uses when it runs.
+    pub(crate) fn kept_by_graphs(&self) -> usize {
+        self.gaps(true).sum()
+    }
+
+    pub(crate) fn largest_gap(&self) -> usize {
+        self.gaps(false).max().unwrap_or(0)
+    }
+
+    fn write_classes(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // For each power of two, the count and bytes of blocks in use and of cached gaps.
+        let mut classes = BTreeMap::<usize, [(usize, usize); 2]>::new();
+        let in_use = self.blocks().map(|block| (0, block.size));
+        for (column, size) in in_use.chain(self.gaps(false).map(|gap| (1, gap))) {
+            let (count, bytes) = &mut classes.entry(size.next_power_of_two()).or_default()[column];
+            (*count, *bytes) = (*count + 1, *bytes + size);
+        }
+        let [class, buffers, used, blocks, cached] =
+            ["up to", "buffers", "in use", "blocks", "cached"];
+        write!(f, "\n\n{class:>10} {buffers:>8} {used:>10} {blocks:>8} {cached:>10}")?;
+        classes.into_iter().try_for_each(|(class, [(buffers, used), (blocks, cached)])| {
+            let [class, used, cached] = [class, used, cached].map(Bytes);
+            write!(f, "\n{class:>10} {buffers:>8} {used:>10} {blocks:>8} {cached:>10}")
+        })
+    }
+}
+
+impl fmt::Display for Survey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.stats)?;
+        let requested = self.blocks().map(|block| block.requested).sum();
+        let sizes = [
+            ("requested", requested),
+            ("awaiting work", self.pending),
+            ("kept by graphs", self.kept_by_graphs()),
+            ("largest free", self.largest_gap()),
+        ];
+        for (name, bytes) in sizes {
+            write!(f, "\n{name:<14}{:>14}", Bytes(bytes))?;
+        }
+        let mut streams: Vec<_> = self.segments.iter().filter_map(|it| it.stream).collect();
+        streams.sort_unstable();
+        streams.dedup();
+        write!(f, "\n{:<14}{:>14}", "segments", self.segments.len())?;
+        write!(f, "\n{:<14}{:>14}", "streams", streams.len())?;
+        if !self.segments.is_empty() {
+            self.write_classes(f)?;
+        }
+        let holders = self.holders();
+        if !holders.is_empty() {
+            f.write_str("\n\nlargest holders")?;
+        }
+        holders.iter().take(HOLDERS_LISTED).try_for_each(|holding| write!(f, "\n{holding}"))?;
+        match holders.len().saturating_sub(HOLDERS_LISTED) {
+            0 => Ok(()),
+            more => write!(f, "\nand {more} more"),
+        }
+    }
+}
+
+pub(super) struct Report {
+    pub(super) card: Survey,
+    pub(super) pinned: Survey,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.card)?;
+        if self.pinned.stats.max_bytes_held != 0 {
+            write!(f, "\n\npinned host memory\n{}", self.pinned)?;
+        }
+        Ok(())
+    }
+}

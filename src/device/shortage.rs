@@ -1,0 +1,146 @@
+//! The out-of-memory error: its cause, and who has the memory.
+
+use super::DeviceError;
+use super::engine::arena::Arena;
+use super::engine::driver::{Code, Memory};
+use super::report::{Holding, Survey};
+use crate::layer::Refusal;
+use crate::source::AllocError;
+use crate::stats::Bytes;
+use std::fmt;
+use std::time::Duration;
+
+const HOLDERS_NAMED: usize = 5;
+
+/// What stood in the way of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The request and the heap's live buffers together pass the limit.
+    Limit,
+    /// Enough bytes are free, but they lie scattered between live buffers.
+    Fragmentation,
+    /// The heap's own live buffers and graphs leave no room.
+    LiveBuffers,
+    /// Other processes, or memory that this one got without the heap, leave no room.
+    OtherUsers,
+    /// The request is larger than the card.
+    TooLarge,
+}
+
+/// A refused request, and the heap as it was then.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// What stood in the way.
+    pub cause: Cause,
+    /// The bytes asked for.
+    pub requested: usize,
+    /// Bytes in live buffers.
+    pub bytes_in_use: usize,
+    /// Bytes that the heap holds, those in use included.
+    pub bytes_held: usize,
+    /// The heap's limit, if it has one.
+    pub bytes_limit: Option<usize>,
+    /// Bytes of the card that the heap does not hold and that are not free. `None` for pinned
+    /// memory, or if the driver did not say.
+    pub bytes_of_others: Option<usize>,
+    /// The five holders with the most bytes, largest first.
+    pub holders: Vec<Holding>,
+    /// How long the request was retried.
+    pub waited: Duration,
+    /// `None` for pinned memory.
+    capacity: Option<usize>,
+    kept_by_graphs: usize,
+    largest_gap: usize,
+}
+
+/// Turns the layers' refusal of `requested` bytes into an error for the caller.
+#[cold]
+pub(super) fn explain(arena: &Arena, requested: usize, refusal: Refusal) -> DeviceError {
+    let over_limit = match refusal.error {
+        AllocError::Backend { code } => return Code(code.cast_unsigned()).into(),
+        AllocError::Exhausted { .. } => false,
+        _ => arena.limited().limit().is_some(),
+    };
+    let survey = Survey::of(arena);
+    let capacity = (arena.memory == Memory::Card).then_some(arena.capacity);
+    let free = capacity.and_then(|_| arena.gpu.call(|driver| driver.free_bytes()).ok());
+    let held = survey.stats.bytes_held;
+    let mut shortage = OutOfMemory {
+        cause: Cause::TooLarge,
+        requested,
+        bytes_in_use: survey.stats.bytes_in_use,
+        bytes_held: held,
+        bytes_limit: survey.stats.bytes_limit,
+        bytes_of_others: free.map(|free| arena.capacity.saturating_sub(free).saturating_sub(held)),
+        holders: survey.holders().into_iter().take(HOLDERS_NAMED).collect(),
+        waited: refusal.waited,
+        capacity,
+        kept_by_graphs: survey.kept_by_graphs(),
+        largest_gap: survey.largest_gap(),
+    };
+    shortage.cause = shortage.find_cause(over_limit, survey.pending);
+    DeviceError::OutOfMemory(Box::new(shortage))
+}
+
+impl OutOfMemory {
+    fn find_cause(&self, over_limit: bool, pending: usize) -> Cause {
+        let ours = self.bytes_in_use + self.kept_by_graphs + pending;
+        let needed = ours.saturating_add(self.requested);
+        // Without idle memory, it was only the rounding up to a segment that did not fit.
+        let is_scattered = self.bytes_held > ours;
+        let others = self.bytes_of_others.unwrap_or(0);
+        match (self.capacity, self.bytes_limit.filter(|_| over_limit)) {
+            (Some(capacity), _) if self.requested > capacity => Cause::TooLarge,
+            (_, Some(limit)) if needed <= limit && is_scattered => Cause::Fragmentation,
+            (_, Some(_)) => Cause::Limit,
+            (Some(capacity), _) if needed > capacity => Cause::LiveBuffers,
+            (Some(capacity), _) if needed + others <= capacity && is_scattered => {
+                Cause::Fragmentation
+            }
+            // A context always takes a little of the card, which is nobody's fault.
+            (Some(capacity), _) if others > ours.min(capacity / 16) => Cause::OtherUsers,
+            (None, _) if ours == 0 => Cause::OtherUsers,
+            _ => Cause::LiveBuffers,
+        }
+    }
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let memory = if self.capacity.is_some() { "GPU" } else { "pinned host" };
+        write!(f, "out of {memory} memory for {}: ", Bytes(self.requested))?;
+        match self.cause {
+            Cause::Limit => write!(
+                f,
+                "the limit of {} leaves no room; drop buffers or raise the limit",
+                Bytes(self.bytes_limit.unwrap_or(0))
+            ),
+            Cause::Fragmentation => write!(
+                f,
+                "fragmentation, the largest free block is {}; MILLPOND_DEVICE_MAPPING=on avoids \
+                 most of it",
+                Bytes(self.largest_gap)
+            ),
+            Cause::LiveBuffers => f.write_str("this heap's live buffers leave no room; drop some"),
+            Cause::OtherUsers => f.write_str(
+                "other users leave no room: other processes, or memory from outside this heap",
+            ),
+            Cause::TooLarge => f.write_str("that is more than the whole card"),
+        }?;
+        write!(f, "\n  in use {}, held {}", Bytes(self.bytes_in_use), Bytes(self.bytes_held))?;
+        let optional = [
+            ("kept by graphs", Some(self.kept_by_graphs).filter(|&bytes| bytes != 0)),
+            ("other users", self.bytes_of_others),
+            ("card", self.capacity),
+        ];
+        for (name, bytes) in optional {
+            bytes.map_or(Ok(()), |bytes| write!(f, ", {name} {}", Bytes(bytes)))?;
+        }
+        write!(f, "; waited {} ms", self.waited.as_millis())?;
+        self.holders.iter().try_for_each(|holding| write!(f, "\n  {holding}"))
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
