@@ -267,8 +267,11 @@ unsafe impl<S: Source> Paging<S::Space> for Limited<S> {
         start: Addr<S::Space>,
         size: usize,
         new_size: usize,
+        dense: bool,
     ) -> Result<Addr<S::Space>, AllocError> {
         // SAFETY: our reservations are the inner source's.
-        self.charged(new_size - size, || unsafe { self.pages()?.grow(start, size, new_size) })
+        self.charged(new_size - size, || unsafe {
+            self.pages()?.grow(start, size, new_size, dense)
+        })
     }
 }

@@ -7,24 +7,21 @@
 //!
 //! # Progress
 //!
-//! Lock-free. Threads that race to add a chunk each map one, and the losers unmap theirs.
+//! Lock-free.
 
-use super::{free_table, new_table};
+use super::lazy::OnceTable;
 use crate::source::{AllocError, Source};
-use crate::sys::sync::Ordering::{AcqRel, Acquire, Relaxed};
-use crate::sys::sync::{AtomicPtr, AtomicU32, array_of, const_fn};
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicU32, array_of, const_fn};
 use crate::sys::{Table, Zeroable};
-use core::marker::PhantomData;
-use core::ptr;
 
 /// Names a record. Zero names none.
 pub(crate) type Id = u32;
 
 pub(crate) struct Arena<T> {
-    chunks: [AtomicPtr<T>; 32],
+    chunks: [OnceTable<T>; 32],
     first: Id,
     next: AtomicU32,
-    records: PhantomData<T>,
 }
 
 impl<T> Arena<T> {
@@ -32,10 +29,9 @@ impl<T> Arena<T> {
         /// `first_chunk` is a power of two, at least 2. Each later chunk doubles the arena.
         pub(crate) fn new(first_chunk: u32) -> Self {
             Self {
-                chunks: array_of!(AtomicPtr::new(ptr::null_mut())),
+                chunks: array_of!(OnceTable::new()),
                 first: first_chunk,
                 next: AtomicU32::new(first_chunk),
-                records: PhantomData,
             }
         }
     }
@@ -44,8 +40,7 @@ impl<T> Arena<T> {
     #[inline]
     pub(crate) fn get(&self, id: Id) -> Option<&T> {
         let chunk = (id | 1).ilog2();
-        // ORDERING: Acquire pairs with the exchange in `add_chunk`, which publishes the records.
-        let start = self.chunks[chunk as usize].load(Acquire);
+        let start = self.chunks[chunk as usize].start();
         // SAFETY: a chunk that is there has `2^chunk` records and lives as long as `self`.
         // Chunk 0 is never there, so `id` is at least `2^chunk`.
         (!start.is_null()).then(|| unsafe { &*start.add((id - (1 << chunk)) as usize) })
@@ -81,7 +76,7 @@ impl<T: Zeroable> Arena<T> {
             let after =
                 id.checked_add(1).ok_or(AllocError::Exhausted { requested: size_of::<T>() })?;
             let Some(record) = self.get(id) else {
-                self.add_chunk(id.ilog2(), source)?;
+                self.chunks[id.ilog2() as usize].add(1 << id.ilog2(), source)?;
                 continue;
             };
             // ORDERING: Relaxed. This only decides who gets the id.
@@ -90,30 +85,13 @@ impl<T: Zeroable> Arena<T> {
             }
         }
     }
-
-    #[cold]
-    fn add_chunk(&self, chunk: u32, source: &impl Source) -> Result<(), AllocError> {
-        let start = new_table::<T>(1 << chunk, source)?.into_raw();
-        // ORDERING: the release half pairs with the Acquire in `get`. The rest makes a loser's
-        // next `get` see the winner's chunk.
-        let slot = &self.chunks[chunk as usize];
-        if slot.compare_exchange(ptr::null_mut(), start, AcqRel, Acquire).is_err() {
-            // SAFETY: the table was made just above, and was not published.
-            free_table(unsafe { Table::from_raw(start, 1 << chunk) }, source);
-        }
-        Ok(())
-    }
 }
 
 impl<T> Drop for Arena<T> {
     fn drop(&mut self) {
-        for (chunk, slot) in self.chunks.iter().enumerate() {
-            // ORDERING: Relaxed. `&mut self` rules out other threads.
-            let start = slot.load(Relaxed);
-            if !start.is_null() {
-                // SAFETY: `add_chunk` stored this table, and no borrow outlives the arena.
-                drop(unsafe { Table::from_raw(start, 1 << chunk) });
-            }
+        for (index, chunk) in self.chunks.iter_mut().enumerate() {
+            // SAFETY: `add` gives each chunk this length.
+            unsafe { chunk.free(1 << index) };
         }
     }
 }

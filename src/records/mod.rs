@@ -1,9 +1,11 @@
 //! Storage for the allocator's own records, apart from the blocks and charged to the limit.
 
 mod arena;
+mod lazy;
 mod stack;
 
 pub(crate) use arena::{Arena, Id};
+pub(crate) use lazy::Lazy;
 pub(crate) use stack::{Linked, Stack};
 
 use crate::source::{AllocError, Source};

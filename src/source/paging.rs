@@ -50,8 +50,8 @@ pub unsafe trait Paging<M> {
     /// The range is whole committed pages of one reservation, and nothing uses them.
     unsafe fn purge(&self, start: Addr<M>, size: usize) -> bool;
 
-    /// Lengthens a reservation and commits the added pages, for dense use. It may move, with its
-    /// contents. On an error nothing has changed.
+    /// Lengthens a reservation and commits the added pages. It may move, with its contents.
+    /// On an error nothing has changed.
     ///
     /// # Safety
     ///
@@ -62,8 +62,9 @@ pub unsafe trait Paging<M> {
         start: Addr<M>,
         size: usize,
         new_size: usize,
+        dense: bool,
     ) -> Result<Addr<M>, AllocError> {
-        let _ = (start, size, new_size);
+        let _ = (start, size, new_size, dense);
         Err(AllocError::Unsupported)
     }
 }

@@ -11,7 +11,7 @@ mod table;
 pub(crate) use os::files::{File, for_each_env};
 pub(crate) use os::memory;
 pub(crate) use os::process::{
-    at_fork, is_privileged, keep_library_loaded, now, physical_memory, process_id,
+    at_fork, is_privileged, keep_library_loaded, now, physical_memory, process_id, run_at_load,
 };
 pub(crate) use os::threads::{
     ExitHook, Stack, current_thread, has_other_threads, kernel_thread_id, spawn, thread_is_gone,

@@ -60,7 +60,7 @@ impl<S: Source> Buffered<S> {
         book.absent += 1;
         book.in_use -= segment.size;
         self.unlock(book);
-        let result = self.grow_segment(paging, &mut segment, size);
+        let result = self.grow_segment(paging, &mut segment, size, request.is_dense());
         let whole = segment.span();
         let mut book = self.book.lock();
         book.absent -= 1;
@@ -77,6 +77,7 @@ impl<S: Source> Buffered<S> {
         paging: &dyn Paging<S::Space>,
         segment: &mut Segment,
         size: usize,
+        dense: bool,
     ) -> Result<(), AllocError> {
         // `size` is at most `isize::MAX`, so this does not overflow.
         let size = size.next_multiple_of(paging.dense_size());
@@ -89,7 +90,7 @@ impl<S: Source> Buffered<S> {
             })?;
         // SAFETY: the segment is one whole reservation, all committed. Its only block belongs to
         // the caller of `resize`, who is not using it.
-        match unsafe { paging.grow(Addr::new(segment.start), segment.size, size) } {
+        match unsafe { paging.grow(Addr::new(segment.start), segment.size, size, dense) } {
             Ok(start) => {
                 free_table(core::mem::replace(&mut segment.pages, pages), &self.inner);
                 (segment.start, segment.size, segment.committed) = (start.get(), size, size);

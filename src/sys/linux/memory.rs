@@ -120,6 +120,16 @@ pub(crate) unsafe fn purge(start: NonNull<u8>, size: usize) -> bool {
     unsafe { advise(start, size, libc::MADV_DONTNEED) }
 }
 
+/// Makes committed pages read as zero without touching them. They stay usable, even on `false`.
+///
+/// # Safety
+///
+/// As for [`purge`].
+pub(crate) unsafe fn zero_pages(start: NonNull<u8>, size: usize) -> bool {
+    // SAFETY: the caller gives up the contents.
+    unsafe { purge(start, size) }
+}
+
 /// Switches huge pages on or off for later faults in a range. Contents do not change.
 ///
 /// # Safety

@@ -66,3 +66,14 @@ pub(crate) fn keep_library_loaded() {
         }
     });
 }
+
+/// Has the loader call an `extern "C" fn()` before the constructors of other Rust code.
+macro_rules! run_at_load {
+    ($function:path) => {
+        #[used]
+        #[unsafe(link_section = ".init_array.00101")]
+        static RUN_AT_LOAD: extern "C" fn() = $function;
+    };
+}
+
+pub(crate) use run_at_load;

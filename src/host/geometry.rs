@@ -1,0 +1,138 @@
+//! The sizes of classes, slabs and caches. `loom-tests` puts a tiny geometry in its place.
+
+use super::heap::Class;
+
+/// Slabs are `UNIT << order` bytes, and large blocks are multiples of it.
+pub(crate) const UNIT: usize = 4 << 10;
+pub(crate) const ORDERS: usize = 5;
+/// Anything larger, or more strictly aligned, is a large block.
+pub(crate) const SMALL_MAX: usize = 16 << 10;
+/// The words in a slab's bitmap: what fits in one cache line with its other fields.
+pub(crate) const BITMAP_WORDS: usize = 6;
+/// Copies of the lists of slabs, so that threads seldom write to the same one.
+pub(crate) const SHARDS: usize = 8;
+/// The address bits that each level of the page map resolves, from the root down.
+pub(crate) const MAP_BITS: [u32; 3] = [11, 12, crate::sys::ADDRESS_BITS - 23 - UNIT.ilog2()];
+pub(crate) const FIRST_SLAB_RECORDS: u32 = 256;
+
+/// Empty slabs of one order that a thread may keep, in bytes.
+pub(crate) const SPARE_BYTES: usize = 128 << 10;
+/// How far a thread's bytes in use may move before it adds them to the shared peak.
+pub(crate) const UNPUBLISHED_BYTES: usize = 128 << 10;
+pub(crate) const POOL_BYTES: usize = 1 << 20;
+pub(crate) const POOL_LARGEST: usize = 128 << 10;
+
+pub(crate) const CLASS_COUNT: usize = 56;
+/// The classes below a cache line. Each has a second bin, for blocks that are to be sent home.
+pub(crate) const TINY_CLASSES: usize = 7;
+pub(crate) const CLASSES: [Class; CLASS_COUNT] = {
+    let mut classes = [class_of_size(8); CLASS_COUNT];
+    let (mut index, mut size) = (0, 0);
+    while index < CLASS_COUNT {
+        size += match size {
+            ..128 => 8,
+            128..1024 => (1 << usize::ilog2(size)) / 8,
+            _ => (1 << usize::ilog2(size)) / 4,
+        };
+        classes[index] = class_of_size(size);
+        index += 1;
+    }
+    assert!(size == SMALL_MAX && classes[TINY_CLASSES].size == 64);
+    classes
+};
+
+/// One survivor pins a whole slab, which asks for few blocks in each. Every slab costs some
+/// atomic operations, which asks for many. This gives 32 to 96, and more only where a slab is
+/// already one unit.
+const fn class_of_size(size: usize) -> Class {
+    let wanted = size * if size <= 256 { 48 } else { 32 };
+    let order = clamp(wanted.next_power_of_two() / UNIT, 1, 1 << (ORDERS - 1)).ilog2();
+    let cached = match size {
+        ..=128 => 128,
+        129..=1024 => (10 << 10) / size,
+        1025..=4096 => (20 << 10) / size,
+        _ => clamp((40 << 10) / size, 3, 6),
+    };
+    Class::new(size, order as usize, cached, size <= 1024)
+}
+
+/// A slab of the largest order is aligned for the largest class, and the others to a unit.
+pub(crate) const fn slab_align(order: usize) -> usize {
+    if order == ORDERS - 1 { SMALL_MAX } else { UNIT }
+}
+
+const fn clamp(value: usize, least: usize, most: usize) -> usize {
+    if value < least {
+        least
+    } else if value > most {
+        most
+    } else {
+        value
+    }
+}
+
+/// The highest offset in a block of this layout, with the size rounded up to the alignment.
+/// A class whose size covers it is a multiple of the alignment too.
+#[inline(always)]
+pub(crate) const fn last_byte(size: usize, align: usize) -> usize {
+    size.wrapping_sub(1) | (align - 1)
+}
+
+/// By `last_byte / 8`: the class, and the bin for a block of it that is from another thread.
+pub(crate) static BINS_BY_SIZE: [[u8; 2]; SMALL_MAX / 8] = {
+    let mut bins = [[0; 2]; SMALL_MAX / 8];
+    let (mut index, mut class) = (0, 0);
+    while index < bins.len() {
+        if index * 8 >= CLASSES[class].size as usize {
+            class += 1;
+        }
+        let outbound = if class < TINY_CLASSES { CLASS_COUNT + class } else { class };
+        bins[index] = [class as u8, outbound as u8];
+        index += 1;
+    }
+    bins
+};
+
+/// The class for a layout, or `None` for a large block.
+#[inline]
+pub(crate) fn class_for(size: usize, align: usize) -> Option<usize> {
+    BINS_BY_SIZE.get(last_byte(size.max(1), align) / 8).map(|bins| usize::from(bins[0]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_small_layout_gets_the_tightest_aligned_class() {
+        for align in (0..=SMALL_MAX.ilog2()).map(|bits| 1 << bits) {
+            for size in 1..=SMALL_MAX {
+                let class = CLASSES[class_for(size, align).unwrap()];
+                let rounded = size.next_multiple_of(align);
+                let tightest = CLASSES.iter().find(|class| class.size as usize >= rounded).unwrap();
+                assert_eq!(class.size, tightest.size);
+                assert!((class.size as usize).is_multiple_of(align), "{size} at {align}");
+                assert!(slab_align(class.order.into()) >= align, "{size} at {align}");
+            }
+        }
+        assert_eq!(class_for(SMALL_MAX + 1, 1), None);
+        assert_eq!(class_for(1, 2 * SMALL_MAX), None);
+    }
+
+    #[test]
+    fn the_multiplication_finds_every_block() {
+        for class in CLASSES {
+            for index in 0..usize::from(class.blocks) {
+                assert_eq!(class.index_at(index * class.size as usize), index);
+            }
+        }
+    }
+
+    #[test]
+    fn a_thread_hides_at_most_one_mebibyte_from_the_peak() {
+        let bytes = |class: &Class| class.size as usize * usize::from(class.cached);
+        let cached: usize = CLASSES.iter().chain(&CLASSES[..TINY_CLASSES]).map(bytes).sum();
+        let one_refill = CLASSES.iter().map(bytes).max().unwrap();
+        assert!(cached + one_refill + UNPUBLISHED_BYTES <= 1 << 20, "{cached}");
+    }
+}

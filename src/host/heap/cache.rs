@@ -1,0 +1,246 @@
+//! Everything that one thread keeps for itself, and its counters.
+//!
+//! # Invariants
+//!
+//! 1. A cache has at most one owner. It outlives its owners, and keeps its counts between them.
+//! 2. `stock` belongs to whoever has the claim: the owner on a slow path, or a thief.
+//! 3. Only the owner writes the counters. The thread's bytes in use are `moved` less the bytes
+//!    below the bins' tops, so the fast path counts bytes for free.
+//!
+//! # Progress
+//!
+//! Nobody waits for the claim. An owner that finds it taken goes to the slabs directly, and a thief
+//! moves on.
+
+use super::bins::{BIN_COUNT, Bins, class_of};
+use super::spares::Spares;
+use crate::host::geometry::{CLASS_COUNT, CLASSES, SHARDS};
+use crate::records::{Id, Linked};
+use crate::sys::Zeroable;
+use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sys::sync::{
+    AtomicBool, AtomicIsize, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, UnsafeCell, const_fn,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Claimant {
+    Nobody,
+    Owner,
+    Thief,
+}
+
+/// What a thread keeps besides its bins.
+pub(super) struct Stock {
+    /// By class: the slab that the next refill takes from, or zero.
+    pub(super) slabs: [Id; CLASS_COUNT],
+    pub(super) spares: Spares,
+    /// A thief has been at the bins since the owner last had the claim.
+    pub(super) needs_repair: bool,
+}
+
+/// The fields of the fast path come first.
+#[repr(C, align(128))]
+pub(crate) struct Cache {
+    /// The fast path serves a layout only if its last byte is below this. Zero closes the path.
+    pub(super) gate: AtomicUsize,
+    /// The low bits of the cache's number.
+    pub(super) home: AtomicU8,
+    claim: AtomicU8,
+    /// The owner has had the claim since the cache was last emptied.
+    pub(super) has_stock: AtomicBool,
+    /// Zero until the cache is set up.
+    pub(super) id: AtomicU32,
+    pub(super) bins: Bins,
+    /// Bytes that came from slabs and the stack, less those that went back. It can be negative.
+    pub(super) moved: AtomicIsize,
+    /// `moved`, and the bytes in use, when they were last added to the heap's estimate.
+    pub(super) published: [AtomicIsize; 2],
+    /// Allocations that no bin has counted.
+    pub(super) other_allocations: AtomicU64,
+    /// The bins' fingerprint at the last look for idle threads.
+    pub(super) last_fingerprint: AtomicU64,
+    /// The owner's kernel id, or zero, below a count of the changes of owner.
+    pub(super) owner: AtomicU64,
+    link: AtomicU32,
+    stock: UnsafeCell<Stock>,
+}
+
+// SAFETY: the claim guards `stock`, and the invariants of `Bins` guard its slots.
+unsafe impl Sync for Cache {}
+
+// SAFETY: `new` sets every field to zero.
+unsafe impl Zeroable for Cache {}
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Linked for Cache {
+    fn link(&self) -> &AtomicU32 {
+        &self.link
+    }
+}
+
+// ORDERING: apart from `claim`, the atomics here are Relaxed. They have one writer, or are hints.
+impl Cache {
+    const_fn! {
+        /// A cache whose gate is closed.
+        pub(crate) fn new() -> Self {
+            Self {
+                gate: AtomicUsize::new(0),
+                home: AtomicU8::new(0),
+                claim: AtomicU8::new(Claimant::Nobody as u8),
+                has_stock: AtomicBool::new(false),
+                id: AtomicU32::new(0),
+                bins: Bins::new(),
+                moved: AtomicIsize::new(0),
+                published: [AtomicIsize::new(0), AtomicIsize::new(0)],
+                other_allocations: AtomicU64::new(0),
+                last_fingerprint: AtomicU64::new(0),
+                owner: AtomicU64::new(0),
+                link: AtomicU32::new(0),
+                stock: UnsafeCell::new(Stock {
+                    slabs: [0; CLASS_COUNT],
+                    spares: Spares::new(),
+                    needs_repair: false,
+                }),
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn gate(&self) -> usize {
+        self.gate.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn home(&self) -> u8 {
+        self.home.load(Relaxed)
+    }
+
+    pub(super) fn shard(&self) -> usize {
+        usize::from(self.home()) % SHARDS
+    }
+
+    /// Runs `work` on the stock, unless somebody has the claim.
+    #[inline]
+    pub(super) fn with_claim<R>(
+        &self,
+        who: Claimant,
+        work: impl FnOnce(&mut Stock) -> R,
+    ) -> Option<R> {
+        // SAFETY: the claim was just taken.
+        self.try_claim(who).then(|| unsafe { self.finish_claim(work) })
+    }
+
+    #[inline]
+    pub(super) fn try_claim(&self, who: Claimant) -> bool {
+        // ORDERING: Acquire pairs with the Release in `finish_claim`.
+        self.claim.compare_exchange(Claimant::Nobody as u8, who as u8, Acquire, Relaxed).is_ok()
+    }
+
+    pub(super) fn is_claimed_by(&self, who: Claimant) -> bool {
+        self.claim.load(Relaxed) == who as u8
+    }
+
+    /// Runs `work` on the stock, and gives up the claim.
+    ///
+    /// # Safety
+    ///
+    /// The caller has the claim.
+    #[inline]
+    pub(super) unsafe fn finish_claim<R>(&self, work: impl FnOnce(&mut Stock) -> R) -> R {
+        // SAFETY: the claim makes this the only access.
+        let result = self.stock.with_mut(|stock| work(unsafe { &mut *stock }));
+        // ORDERING: Release pairs with the Acquire in `try_claim`, and hands over stock and bins.
+        self.claim.store(Claimant::Nobody as u8, Release);
+        result
+    }
+
+    /// The thread's share of the bytes in use. Negative if it has freed others' blocks.
+    pub(super) fn bytes_in_use(&self) -> isize {
+        self.moved.load(Relaxed).wrapping_sub_unsigned(self.bins.bytes_below_tops())
+    }
+
+    /// Whether a theft could find anything.
+    pub(super) fn keeps_anything(&self) -> bool {
+        self.has_stock.load(Relaxed) || (0..BIN_COUNT).any(|bin| !self.bins.filled(bin).is_empty())
+    }
+}
+
+/// A cache in the hands of its owner. It cannot leave the thread.
+#[derive(Clone, Copy)]
+pub(crate) struct Owned<'a>(pub(super) &'a Cache, core::marker::PhantomData<*mut ()>);
+
+impl<'a> Owned<'a> {
+    /// # Safety
+    ///
+    /// `Heap::attach` gave this cache to the calling thread, and the result is used only with that
+    /// heap, and not after `Heap::detach`.
+    #[inline(always)]
+    pub(crate) unsafe fn new(cache: &'a Cache) -> Self {
+        Self(cache, core::marker::PhantomData)
+    }
+
+    pub(crate) fn cache(self) -> &'a Cache {
+        self.0
+    }
+
+    /// # Safety
+    ///
+    /// `class` is below `CLASS_COUNT`.
+    #[inline(always)]
+    pub(crate) unsafe fn pop(self, class: usize) -> Option<usize> {
+        // SAFETY: this is the owner, `attach` opened the bins, and a class is also a bin.
+        unsafe { self.0.bins.pop(class) }
+    }
+
+    /// # Safety
+    ///
+    /// `bin` is below `BIN_COUNT`. The block is a live one of the bin's class, not used again.
+    #[inline(always)]
+    pub(crate) unsafe fn push(self, bin: usize, block: usize) -> bool {
+        // SAFETY: this is the owner, `attach` opened the bins, and the caller vouches for the rest.
+        unsafe { self.0.bins.push(bin, block) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_allocation(self, class: usize) {
+        self.0.bins.count_allocation(class);
+    }
+
+    pub(super) fn add_moved(self, bytes: isize) {
+        self.0.moved.store(self.0.moved.load(Relaxed).wrapping_add(bytes), Relaxed);
+    }
+
+    pub(super) fn add_other_allocations(self, count: u64) {
+        self.0.other_allocations.store(self.0.other_allocations.load(Relaxed) + count, Relaxed);
+    }
+
+    /// Runs `work` on the stock, with the bins in repair. `None` while a thief has the claim.
+    #[inline]
+    pub(super) fn with_stock<R>(self, work: impl FnOnce(&mut Stock) -> R) -> Option<R> {
+        self.0.with_claim(Claimant::Owner, |stock| {
+            if core::mem::take(&mut stock.needs_repair) {
+                // SAFETY: the claim is held.
+                unsafe { self.repair() };
+            }
+            self.0.has_stock.store(true, Relaxed);
+            work(stock)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The caller has the claim.
+    #[cold]
+    pub(super) unsafe fn repair(self) {
+        for bin in 0..BIN_COUNT {
+            // SAFETY: this is the owner, with the claim.
+            let fall = unsafe { self.0.bins.repair(bin) };
+            self.add_moved(-fall * CLASSES[class_of(bin)].size as isize);
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! The heap's statistics. Threads count for themselves, and a reader sums.
+//!
+//! The peak needs a shared figure. Each thread adds its bytes in use to `estimate` whenever a slow
+//! path has moved enough, so the estimate misses at most that amount and the contents of its bins.
+//!
+//! Every atomic here is Relaxed: no memory is reached through a count.
+
+use super::Heap;
+use super::bins::{BIN_COUNT, class_of};
+use super::cache::Owned;
+use crate::host::geometry::{CLASS_COUNT, CLASSES, UNIT, UNPUBLISHED_BYTES};
+use crate::source::{Host, Source};
+use crate::stats::Stats;
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicIsize, AtomicU64, AtomicUsize, array_of, const_fn};
+use crossbeam_utils::CachePadded;
+
+pub(super) struct Counters {
+    estimate: CachePadded<AtomicIsize>,
+    peak: AtomicIsize,
+    /// The largest block that no bin counted.
+    largest: AtomicUsize,
+    /// The counts of threads that have no cache.
+    homeless_bytes: AtomicIsize,
+    homeless_allocations: AtomicU64,
+    /// The sums at the last reset, since only a counter's owner may write it.
+    allocations_before: AtomicU64,
+    class_allocations_before: [AtomicU64; CLASS_COUNT],
+}
+
+impl Counters {
+    const_fn! {
+        pub(super) fn new() -> Self {
+            Self {
+                estimate: CachePadded::new(AtomicIsize::new(0)),
+                peak: AtomicIsize::new(0),
+                largest: AtomicUsize::new(0),
+                homeless_bytes: AtomicIsize::new(0),
+                homeless_allocations: AtomicU64::new(0),
+                allocations_before: AtomicU64::new(0),
+                class_allocations_before: array_of!(AtomicU64::new(0)),
+            }
+        }
+    }
+
+    fn add_to_estimate(&self, bytes: isize) {
+        self.raise_peak(self.estimate.fetch_add(bytes, Relaxed).wrapping_add(bytes));
+    }
+
+    fn raise_peak(&self, bytes: isize) {
+        if bytes > self.peak.load(Relaxed) {
+            self.peak.fetch_max(bytes, Relaxed);
+        }
+    }
+}
+
+/// The state of one size class.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ClassUse {
+    pub(crate) block_size: usize,
+    pub(crate) blocks_in_use: usize,
+    /// Free blocks in threads' bins.
+    pub(crate) blocks_cached: usize,
+    /// The size of the slabs that have any of those blocks.
+    pub(crate) slab_bytes: usize,
+}
+
+impl<B: Source<Space = Host>> Heap<B> {
+    /// Counts a block that did not pass through a bin. A size is zero where there is no block, so
+    /// this is an allocation, a free, or both.
+    #[inline]
+    pub(crate) fn count_directly(&self, own: Option<Owned<'_>>, freed: usize, granted: usize) {
+        let (counters, change) = (&self.counters, granted.wrapping_sub(freed) as isize);
+        if granted > counters.largest.load(Relaxed) {
+            counters.largest.fetch_max(granted, Relaxed);
+        }
+        if let Some(own) = own {
+            own.add_other_allocations((granted != 0).into());
+            own.add_moved(change);
+            self.publish_if_due(own);
+        } else {
+            counters.homeless_allocations.fetch_add((granted != 0).into(), Relaxed);
+            counters.homeless_bytes.fetch_add(change, Relaxed);
+            counters.add_to_estimate(change);
+        }
+    }
+
+    #[inline]
+    pub(super) fn publish_if_due(&self, own: Owned<'_>) {
+        if own.0.moved.load(Relaxed).abs_diff(own.0.published[0].load(Relaxed)) >= UNPUBLISHED_BYTES
+        {
+            self.publish(own);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn publish(&self, own: Owned<'_>) {
+        let ([moved, in_use], now) = (&own.0.published, own.0.bytes_in_use());
+        self.counters.add_to_estimate(now.wrapping_sub(in_use.load(Relaxed)));
+        moved.store(own.0.moved.load(Relaxed), Relaxed);
+        in_use.store(now, Relaxed);
+    }
+
+    /// All allocations ever, those of each class, and the bytes in use.
+    fn sums(&self) -> (u64, [u64; CLASS_COUNT], isize) {
+        let mut by_class = [0; CLASS_COUNT];
+        let mut others = self.counters.homeless_allocations.load(Relaxed);
+        let mut bytes = self.counters.homeless_bytes.load(Relaxed);
+        for cache in self.caches.iter() {
+            for (class, sum) in by_class.iter_mut().enumerate() {
+                *sum += cache.bins.allocations(class);
+            }
+            others += cache.other_allocations.load(Relaxed);
+            bytes = bytes.wrapping_add(cache.bytes_in_use());
+        }
+        // Caches are read one after another, so a block that changes threads can be seen as freed
+        // and not as allocated, or the reverse.
+        (
+            others + by_class.iter().sum::<u64>(),
+            by_class,
+            bytes.min(self.limited().held() as isize).max(0),
+        )
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let (counters, limited) = (&self.counters, self.limited());
+        let (allocations, by_class, in_use) = self.sums();
+        counters.raise_peak(in_use);
+        let was_used = |&class: &usize| {
+            by_class[class] != counters.class_allocations_before[class].load(Relaxed)
+        };
+        let largest_small = (0..CLASS_COUNT).rfind(was_used).map_or(0, |class| CLASSES[class].size);
+        let held = limited.held();
+        Stats {
+            num_allocs: allocations.saturating_sub(counters.allocations_before.load(Relaxed)),
+            bytes_in_use: in_use as usize,
+            max_bytes_in_use: counters.peak.load(Relaxed).max(in_use) as usize,
+            max_alloc_size: counters.largest.load(Relaxed).max(largest_small as usize),
+            bytes_limit: limited.limit(),
+            bytes_held: held,
+            max_bytes_held: limited.peak().max(held),
+            num_retries: self.stack.num_retries(),
+            num_failures: self.stack.num_failures(),
+        }
+    }
+
+    pub(crate) fn reset_stats(&self, own: Option<Owned<'_>>) {
+        own.inspect(|&own| self.publish(own));
+        let (allocations, by_class, in_use) = self.sums();
+        self.counters.allocations_before.store(allocations, Relaxed);
+        for (before, sum) in self.counters.class_allocations_before.iter().zip(by_class) {
+            before.store(sum, Relaxed);
+        }
+        self.counters.peak.store(in_use, Relaxed);
+        self.counters.largest.store(0, Relaxed);
+        self.limited().reset_peak();
+        self.stack.reset_counts();
+    }
+
+    /// Looks at every slab, so it is for reports.
+    pub(crate) fn class_use(&self) -> [ClassUse; CLASS_COUNT] {
+        let mut cached = [0; CLASS_COUNT];
+        for cache in self.caches.iter() {
+            (0..BIN_COUNT).for_each(|bin| cached[class_of(bin)] += cache.bins.filled(bin).len());
+        }
+        let census = self.slabs.census();
+        core::array::from_fn(|class| ClassUse {
+            block_size: CLASSES[class].size as usize,
+            blocks_in_use: census[class].1.saturating_sub(cached[class]),
+            blocks_cached: cached[class],
+            slab_bytes: census[class].0 * (UNIT << CLASSES[class].order),
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! Taking back what threads keep, whether they are running or asleep.
+//!
+//! # Progress
+//!
+//! Thieves go one at a time, and hold up no owner. A cache whose owner is on a slow path is
+//! skipped.
+
+use super::Heap;
+use super::bins::{BIN_COUNT, class_of};
+use super::cache::{Cache, Claimant, Owned, Stock};
+use crate::source::{Host, Source};
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::heavy_fence;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Victims {
+    All,
+    /// Threads that have not touched their bins since the last such call.
+    Idle,
+}
+
+impl<B: Source<Space = Host>> Heap<B> {
+    /// Moves the contents of threads' caches, and of the pool, into the slabs and the buffer.
+    pub(crate) fn reclaim(&self, own: Option<Owned<'_>>, victims: Victims) {
+        if let (Some(own), Victims::All) = (own, victims) {
+            self.empty_own(own);
+        }
+        let only_thief = self.reclaiming.lock();
+        let is_own = |cache: &Cache| own.is_some_and(|own| core::ptr::eq(own.0, cache));
+        let mut any_frozen = false;
+        for cache in self.caches.iter() {
+            if (victims == Victims::All || has_been_idle(cache))
+                && cache.keeps_anything()
+                && cache.try_claim(Claimant::Thief)
+            {
+                for bin in (0..BIN_COUNT).filter(|&bin| !cache.bins.filled(bin).is_empty()) {
+                    cache.bins.freeze(bin);
+                    any_frozen |= !is_own(cache);
+                }
+            }
+        }
+        let fenced = any_frozen && heavy_fence();
+        for cache in self.caches.iter().filter(|cache| cache.is_claimed_by(Claimant::Thief)) {
+            // SAFETY: only this thread claims as a thief. Its own pops need no fence.
+            unsafe { cache.finish_claim(|stock| self.rob(cache, stock, fenced || is_own(cache))) };
+        }
+        drop(only_thief);
+        self.pool().flush();
+    }
+
+    /// # Safety
+    ///
+    /// The caller has the claim. If `fenced`, every pop since the bins were frozen sees that.
+    unsafe fn rob(&self, cache: &Cache, stock: &mut Stock, fenced: bool) {
+        stock.needs_repair = true;
+        for bin in (0..BIN_COUNT).filter(|&bin| fenced && cache.bins.is_frozen(bin)) {
+            let slots = cache.bins.steal(bin);
+            // SAFETY: the stolen slots are ours, and their blocks are free and of this class. A
+            // slab that empties is ours to dispose of.
+            unsafe {
+                let block = |index| cache.bins.read(slots.start + index);
+                let mut emptied = |start, order| stock.spares.push(start, order, &self.stack);
+                self.slabs.give(class_of(bin), slots.len(), block, &mut emptied);
+            }
+        }
+        self.empty_stock(stock);
+        // ORDERING: Relaxed. A hint.
+        cache.has_stock.store(false, Relaxed);
+    }
+
+    /// Whether any thread keeps blocks or slabs.
+    pub(crate) fn threads_keep_anything(&self) -> bool {
+        self.caches.iter().any(Cache::keeps_anything)
+    }
+
+    /// Reclaims everything, purges it, and returns the bytes that went back to the backend.
+    pub(crate) fn trim(&self, own: Option<Owned<'_>>) -> usize {
+        self.reclaim(own, Victims::All);
+        self.stack.trim()
+    }
+}
+
+fn has_been_idle(cache: &Cache) -> bool {
+    let fingerprint = cache.bins.fingerprint();
+    // ORDERING: Relaxed. Only the one thief uses it.
+    cache.last_fingerprint.swap(fingerprint, Relaxed) == fingerprint
+}

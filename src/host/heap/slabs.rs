@@ -1,0 +1,245 @@
+//! All the slabs of a heap: where to find one with free blocks, and where freed blocks go.
+//!
+//! # Progress
+//!
+//! Lock-free.
+
+use super::page_map::PageMap;
+use super::slab::{Duty, Place, Slab};
+use crate::host::geometry::{CLASS_COUNT, CLASSES, FIRST_SLAB_RECORDS, SHARDS, UNIT};
+use crate::records::{Arena, Id, Stack};
+use crate::source::{AllocError, Source};
+use crate::sys::sync::{array_of, const_fn};
+use crossbeam_utils::CachePadded;
+
+/// A slab that the caller holds.
+#[derive(Clone, Copy)]
+pub(super) struct Held<'a> {
+    pub(super) id: Id,
+    slab: &'a Slab,
+}
+
+impl Held<'_> {
+    pub(super) fn start(self) -> usize {
+        self.slab.place().start
+    }
+}
+
+struct Shard {
+    /// By class: slabs with free blocks, and slabs that have died since they were listed.
+    listed: [Stack; CLASS_COUNT],
+    unused_records: Stack,
+}
+
+pub(super) struct Slabs {
+    records: Arena<Slab>,
+    map: PageMap,
+    shards: [CachePadded<Shard>; SHARDS],
+}
+
+/// Every shard, starting with `own`.
+fn shards_from(own: usize) -> impl Iterator<Item = usize> {
+    (0..SHARDS).map(move |step| (own + step) % SHARDS)
+}
+
+impl Slabs {
+    const_fn! {
+        pub(super) fn new() -> Self {
+            Self {
+                records: Arena::new(FIRST_SLAB_RECORDS),
+                map: PageMap::new(),
+                shards: array_of!(CachePadded::new(Shard {
+                    listed: array_of!(Stack::new()),
+                    unused_records: Stack::new(),
+                })),
+            }
+        }
+    }
+
+    /// The slab that a cache has kept as `id`, if that is not zero.
+    pub(super) fn kept(&self, id: Id) -> Option<Held<'_>> {
+        self.records.get(id).map(|slab| Held { id, slab })
+    }
+
+    /// Holds a slab from the list of the shard `own`.
+    #[inline]
+    pub(super) fn hold_listed(&self, class: usize, own: usize) -> Option<Held<'_>> {
+        let shard = &self.shards[own];
+        loop {
+            let (id, slab) = shard.listed[class].pop(&self.records)?;
+            if slab.hold() {
+                return Some(Held { id, slab });
+            }
+            shard.unused_records.push(id, slab);
+        }
+    }
+
+    /// Holds a slab from another shard's list, and makes `own` its shard.
+    pub(super) fn hold_foreign(&self, class: usize, own: usize) -> Option<Held<'_>> {
+        let held = shards_from(own).skip(1).find_map(|shard| self.hold_listed(class, shard))?;
+        held.slab.set_place(Place { shard: own, ..held.slab.place() });
+        Some(held)
+    }
+
+    /// Makes a slab of the memory at `start`, which has the size and alignment for `class`.
+    pub(super) fn hold_new(
+        &self,
+        start: usize,
+        class: usize,
+        shard: usize,
+        source: &impl Source,
+    ) -> Result<Held<'_>, AllocError> {
+        let (id, slab) = self.unused_record(shard, source)?;
+        if let Err(error) = self.map.set(start..start + (UNIT << CLASSES[class].order), id, source)
+        {
+            self.shards[shard].unused_records.push(id, slab);
+            return Err(error);
+        }
+        slab.start(Place { start, class, shard });
+        Ok(Held { id, slab })
+    }
+
+    fn unused_record(&self, own: usize, source: &impl Source) -> Result<(Id, &Slab), AllocError> {
+        let reuse = || {
+            shards_from(own).find_map(|shard| self.shards[shard].unused_records.pop(&self.records))
+        };
+        let reuse_dead = || {
+            // The arena doubles, so the walk is paid for by the records added since the last.
+            self.records.is_full().then(|| self.unlist_dead())?;
+            reuse()
+        };
+        reuse().or_else(reuse_dead).map_or_else(|| self.records.add(source), Ok)
+    }
+
+    /// Frees the records of dead slabs from lists that nobody pops.
+    fn unlist_dead(&self) {
+        for shard in &self.shards {
+            for listed in &shard.listed {
+                for (id, slab) in listed.drain(&self.records) {
+                    if slab.is_dead() { &shard.unused_records } else { listed }.push(id, slab);
+                }
+            }
+        }
+    }
+
+    /// Takes up to `most` blocks in order of address, and passes each to `found`. The slab stays
+    /// held if `keep` is set and it had enough. Returns how many it took, and the slab if so.
+    ///
+    /// A slab that turns out to be empty, as when `most` is zero, goes to `emptied`.
+    #[inline]
+    pub(super) fn take<'a>(
+        &self,
+        held: Held<'a>,
+        most: usize,
+        keep: bool,
+        mut found: impl FnMut(usize),
+        emptied: &mut impl FnMut(usize, usize),
+    ) -> (usize, Option<Held<'a>>) {
+        let place = held.slab.place();
+        let class = &CLASSES[place.class];
+        let (size, mut taken) = (class.size as usize, 0);
+        for word in 0..usize::from(class.blocks).div_ceil(64) {
+            if taken == most {
+                break;
+            }
+            let mut bits = held.slab.take(word, most - taken);
+            let first = place.start + word * 64 * size;
+            while bits != 0 {
+                let run_start = bits.trailing_zeros() as usize;
+                let run = (bits >> run_start).trailing_ones() as usize;
+                (run_start..run_start + run).for_each(|bit| found(first + bit * size));
+                taken += run;
+                bits &= bits.wrapping_add(1 << run_start);
+            }
+        }
+        let keep = keep && taken == most;
+        let duty = held.slab.finish_taking(class, taken, keep);
+        self.discharge(duty, held.id, held.slab, place, emptied);
+        (taken, keep.then_some(held))
+    }
+
+    /// Frees `count` blocks of `class`, whose addresses `block` gives. Neighbours in a slab share
+    /// their atomic operations. The start and order of each slab that empties go to `emptied`.
+    ///
+    /// # Safety
+    ///
+    /// The blocks were taken from these slabs for `class`, and are not used again.
+    #[inline]
+    pub(super) unsafe fn give(
+        &self,
+        class: usize,
+        count: usize,
+        block: impl Fn(usize) -> usize,
+        emptied: &mut impl FnMut(usize, usize),
+    ) {
+        let class = &CLASSES[class];
+        let (size, mut next) = (class.size as usize, 0);
+        while next < count {
+            let (run_start, addr) = (next, block(next));
+            next += 1;
+            let Some((id, slab)) = self.slab_at(addr) else { continue };
+            let place = slab.place();
+            let index = class.index_at(addr - place.start);
+            let (word, mut bits) = (index / 64, 1 << (index % 64));
+            let first = place.start + word * 64 * size;
+            let span = (usize::from(class.blocks) - word * 64).min(64) * size;
+            while next < count {
+                let offset = block(next).wrapping_sub(first);
+                if offset >= span {
+                    break;
+                }
+                bits |= 1 << (class.index_at(offset) % 64);
+                next += 1;
+            }
+            let duty = slab.give(class, word, bits, next - run_start);
+            self.discharge(duty, id, slab, place, emptied);
+        }
+    }
+
+    #[inline(always)]
+    fn slab_at(&self, addr: usize) -> Option<(Id, &Slab)> {
+        let id = self.map.get(addr)?;
+        Some((id, self.records.get(id)?))
+    }
+
+    /// `place` was read before the change of state, since a dead slab's record may be reused.
+    #[inline]
+    fn discharge(
+        &self,
+        duty: Duty,
+        id: Id,
+        slab: &Slab,
+        place: Place,
+        emptied: &mut impl FnMut(usize, usize),
+    ) {
+        let shard = &self.shards[place.shard];
+        match duty {
+            Duty::None => return,
+            Duty::List => return shard.listed[place.class].push(id, slab),
+            Duty::FreeMemory => {}
+            Duty::FreeMemoryAndRecord => shard.unused_records.push(id, slab),
+        }
+        emptied(place.start, CLASSES[place.class].order.into());
+    }
+
+    /// Lists the slabs of `class` that have too few free blocks to be listed otherwise. It looks
+    /// at every slab, so it is the last resort before a wait.
+    pub(super) fn list_scraps(&self, class: usize) {
+        for (id, slab) in self.records.iter() {
+            if slab.place().class == class && slab.list_if_any_free() {
+                let place = slab.place();
+                self.shards[place.shard].listed[place.class].push(id, slab);
+            }
+        }
+    }
+
+    /// By class: the slabs, and the blocks that are out of them.
+    pub(super) fn census(&self) -> [(usize, usize); CLASS_COUNT] {
+        let mut census = [(0, 0); CLASS_COUNT];
+        for (_, slab) in self.records.iter().filter(|(_, slab)| slab.out() != 0) {
+            let (slabs, out) = &mut census[slab.place().class];
+            (*slabs, *out) = (*slabs + 1, *out + slab.out());
+        }
+        census
+    }
+}

@@ -1,0 +1,107 @@
+//! The global allocator: one [`Heap`] over OS pages, and the statics and threads around it.
+
+mod density;
+mod geometry;
+mod global_alloc;
+mod heap;
+mod homes;
+mod os_pages;
+mod process;
+mod purger;
+mod refusal;
+mod report;
+mod slow;
+mod thread;
+mod upkeep;
+
+use crate::layer::{Limited, PressureGuard};
+use crate::settings::LimitOrigin;
+use crate::stats::{Pressure, Stats};
+use crate::sys;
+use core::fmt::Display;
+use core::time::Duration;
+use heap::Heap;
+use os_pages::OsPages;
+
+static HEAP: Heap<OsPages> = Heap::new(
+    Limited::new(OsPages::new(), None).counting_records().with_standing(refusal::standing),
+    // Segments double with the heap, so a small program reserves little and a large one has few.
+    |_, reserved| reserved.clamp(4 << 20, 256 << 20),
+    || sys::has_other_threads(purger::is_running().into()),
+);
+
+/// The allocator for host memory. Every value of this type is the same heap.
+///
+/// ```
+/// #[global_allocator]
+/// static HEAP: millpond::HostHeap = millpond::HostHeap;
+///
+/// # fn main() {
+/// let data = std::hint::black_box(vec![0u8; 1 << 20]);
+/// assert!(HEAP.stats().bytes_in_use >= data.len());
+/// # }
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HostHeap;
+
+impl HostHeap {
+    /// The counters, summed over all threads. Takes no memory and no lock.
+    pub fn stats(&self) -> Stats {
+        process::start();
+        HEAP.stats()
+    }
+
+    /// Sets the counts to zero, and brings the peaks down to the present.
+    pub fn reset_stats(&self) {
+        HEAP.reset_stats(thread::existing());
+    }
+
+    /// Gives all free memory back to the OS, that of sleeping threads too. Returns the bytes.
+    pub fn trim(&self) -> usize {
+        HEAP.trim(thread::existing())
+    }
+
+    /// Caps the bytes held, or with `None` lifts the cap. Replaces `MILLPOND_LIMIT`.
+    ///
+    /// A limit below what is in use frees nothing that is live. The heap then cannot grow until
+    /// enough has been freed.
+    pub fn set_limit(&self, limit: Option<usize>) {
+        process::start();
+        refusal::note_limit_origin(LimitOrigin::Code);
+        HEAP.limited().set_limit(limit);
+        if limit.is_some_and(|limit| HEAP.limited().held() > limit) {
+            self.trim();
+        }
+        HEAP.retry().wake_waiters();
+        HEAP.retry().watch_use();
+    }
+
+    /// Sets how long a request waits for memory before it is refused. Replaces `MILLPOND_RETRY`.
+    pub fn set_retry(&self, deadline: Duration) {
+        process::start();
+        HEAP.retry().set_deadline(deadline);
+    }
+
+    /// How close the heap is to its limit. Cheap enough to call for each request of a server.
+    pub fn pressure(&self) -> Pressure {
+        HEAP.retry().pressure()
+    }
+
+    /// Calls `listener` with the bytes wanted, whenever a request waits or use rises past the
+    /// soft threshold, until the guard is dropped.
+    ///
+    /// Listeners run one after another on a thread of their own, never inside an allocation. From
+    /// the first call on, the last 1/64 of the limit, up to 4 MiB, is kept for what they allocate.
+    pub fn on_pressure(&self, listener: impl Fn(usize) + Send + Sync + 'static) -> PressureGuard {
+        process::start();
+        HEAP.limited().keep_reserve();
+        let guard = HEAP.retry().on_pressure(listener);
+        HEAP.retry().watch_use();
+        guard
+    }
+
+    /// What is in use and what is cached now, by size class. Prints as a table.
+    pub fn report(&self) -> impl Display + use<> {
+        report::Report::take()
+    }
+}

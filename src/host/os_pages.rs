@@ -1,0 +1,141 @@
+//! The host's backend: pages from the operating system.
+
+use crate::source::{Addr, AllocError, Block, Host, Paging, Request, Source};
+use crate::sys::memory::{self, HUGE_PAGE};
+use crate::sys::sync::AtomicBool;
+use crate::sys::sync::Ordering::Relaxed;
+use core::ptr::NonNull;
+
+/// Asks for a huge page only where all of it is committed, and takes the advice back before any
+/// of it is purged. So neither a fault nor the kernel's collapsing thread makes anything resident
+/// that is not held.
+pub(crate) struct OsPages {
+    /// Whether huge pages were ever asked for.
+    any_huge: AtomicBool,
+}
+
+fn pointer(addr: usize) -> NonNull<u8> {
+    NonNull::new(Addr::<Host>::new(addr).as_ptr()).unwrap_or(NonNull::dangling())
+}
+
+fn refusal(requested: usize) -> AllocError {
+    match memory::largest_possible_mapping() {
+        most if requested > most => AllocError::TooLarge { requested, most },
+        _ => AllocError::Exhausted { requested },
+    }
+}
+
+impl OsPages {
+    pub(crate) const fn new() -> Self {
+        Self { any_huge: AtomicBool::new(false) }
+    }
+
+    /// # Safety
+    ///
+    /// The range is committed pages of one reservation.
+    unsafe fn use_huge_pages(&self, start: usize, size: usize) {
+        let (first, end) = (start.next_multiple_of(HUGE_PAGE), (start + size) & !(HUGE_PAGE - 1));
+        if first < end && memory::has_huge_pages() {
+            // ORDERING: Relaxed. Whatever hands these pages to a purge also orders this.
+            self.any_huge.store(true, Relaxed);
+            // SAFETY: the range lies inside the caller's.
+            unsafe { memory::set_huge_pages(pointer(first), end - first, true) };
+        }
+    }
+}
+
+// SAFETY: a block is a fresh mapping, so it is zero and overlaps nothing.
+unsafe impl Source for OsPages {
+    type Space = Host;
+
+    fn quantum(&self) -> usize {
+        memory::page_size()
+    }
+
+    fn allocate(&self, request: Request) -> Result<Block<Host>, AllocError> {
+        let size = self.granted_size(request.size()).ok_or_else(|| refusal(request.size()))?;
+        let start = memory::reserve(size, request.align().max(self.quantum()))
+            .ok_or_else(|| refusal(size))?;
+        let block = Block::zeroed(Addr::from_ptr(start.as_ptr()), size);
+        // SAFETY: the mapping is new, and is given up if it cannot be committed.
+        unsafe { self.commit(block.addr, size, false).inspect_err(|_| self.release(block))? };
+        Ok(block)
+    }
+
+    unsafe fn release(&self, block: Block<Host>) {
+        // SAFETY: a block is one whole mapping, which the caller gives up.
+        unsafe { memory::unmap(pointer(block.addr.get()), block.size) };
+    }
+
+    fn paging(&self) -> Option<&dyn Paging<Host>> {
+        Some(self)
+    }
+}
+
+// SAFETY: a reservation is a fresh aligned mapping. A page reads as zero when it is new, and after
+// a purge that succeeded.
+unsafe impl Paging<Host> for OsPages {
+    fn page_size(&self) -> usize {
+        memory::page_size()
+    }
+
+    fn dense_size(&self) -> usize {
+        HUGE_PAGE
+    }
+
+    fn commits_zeroed(&self) -> bool {
+        true
+    }
+
+    fn reserve(&self, size: usize) -> Result<Addr<Host>, AllocError> {
+        let start = memory::reserve(size, HUGE_PAGE).ok_or_else(|| refusal(size))?;
+        Ok(Addr::from_ptr(start.as_ptr()))
+    }
+
+    unsafe fn unreserve(&self, start: Addr<Host>, size: usize, _committed: usize) {
+        // SAFETY: the caller gives up the whole reservation.
+        unsafe { memory::unmap(pointer(start.get()), size) };
+    }
+
+    unsafe fn commit(&self, start: Addr<Host>, size: usize, dense: bool) -> Result<(), AllocError> {
+        // SAFETY: the caller names whole pages of one reservation.
+        if !unsafe { memory::commit(pointer(start.get()), size) } {
+            return Err(refusal(size));
+        }
+        if dense {
+            // SAFETY: those pages are committed now.
+            unsafe { self.use_huge_pages(start.get(), size) };
+        }
+        Ok(())
+    }
+
+    unsafe fn purge(&self, start: Addr<Host>, size: usize) -> bool {
+        // ORDERING: Relaxed. See `use_huge_pages`.
+        if self.any_huge.load(Relaxed) {
+            let first = start.get() & !(HUGE_PAGE - 1);
+            let end = (start.get() + size).next_multiple_of(HUGE_PAGE);
+            // SAFETY: a reservation is whole huge pages, so the wider range is still inside it.
+            unsafe { memory::set_huge_pages(pointer(first), end - first, false) };
+        }
+        // SAFETY: the caller gives up the contents of these whole pages.
+        unsafe { memory::purge(pointer(start.get()), size) }
+    }
+
+    unsafe fn grow(
+        &self,
+        start: Addr<Host>,
+        size: usize,
+        new_size: usize,
+        dense: bool,
+    ) -> Result<Addr<Host>, AllocError> {
+        // SAFETY: the caller names a whole reservation that nothing is using.
+        let moved = unsafe { memory::remap(pointer(start.get()), size, new_size, HUGE_PAGE) };
+        // The cause may not be a lack of memory, and a copy may still work.
+        let start = Addr::from_ptr(moved.ok_or(AllocError::Unsupported)?.as_ptr());
+        if dense {
+            // SAFETY: all of the reservation is committed.
+            unsafe { self.use_huge_pages(start.get(), new_size) };
+        }
+        Ok(start)
+    }
+}

@@ -1,0 +1,98 @@
+//! What happens when a request is refused: a report, and for a panicking thread the end.
+
+use super::HEAP;
+use super::report::Report;
+use crate::layer::{Refusal, Standing, on_listener_thread};
+use crate::settings::{self, LimitOrigin};
+use crate::source::AllocError;
+use crate::stats::Bytes;
+use crate::sys;
+use crate::sys::sync::AtomicU64;
+use crate::sys::sync::Ordering::Relaxed;
+use core::fmt;
+
+/// How far past the limit a panicking thread may go. Printing a backtrace with the C library's
+/// debug information installed takes about 36 MB.
+const PANIC_OVERDRAFT: usize = 64 << 20;
+const SECONDS_BETWEEN_REPORTS: u64 = 5;
+const CLASSES_NAMED: usize = 3;
+
+/// Only ever tried, or held for one store.
+static LIMIT_ORIGIN: spin::mutex::SpinMutex<LimitOrigin> =
+    spin::mutex::SpinMutex::new(LimitOrigin::Code);
+static NEXT_REPORT_SECOND: AtomicU64 = AtomicU64::new(0);
+
+pub(super) fn note_limit_origin(origin: LimitOrigin) {
+    if let Some(mut noted) = LIMIT_ORIGIN.try_lock() {
+        *noted = origin;
+    }
+}
+
+pub(super) fn standing() -> Standing {
+    if std::thread::panicking() {
+        Standing::Overdraft(PANIC_OVERDRAFT)
+    } else if on_listener_thread() {
+        Standing::Listener
+    } else {
+        Standing::Ordinary
+    }
+}
+
+/// Reports a refused request for `size` bytes. Does not return if the thread is panicking: it may
+/// hold std's backtrace lock, which the handler of a failed allocation would wait on for ever.
+#[cold]
+pub(super) fn handle(size: usize, refusal: Refusal) {
+    let is_fatal = std::thread::panicking() && size >> sys::ADDRESS_BITS == 0;
+    if is_fatal || settings::get().refusal_report && is_due() {
+        sys::print_error(format_args!("{}", Message { size, refusal, report: Report::take() }));
+    }
+    if is_fatal {
+        sys::print_error(format_args!(
+            "millpond: aborting, because the refused thread is panicking"
+        ));
+        std::process::abort();
+    }
+}
+
+fn is_due() -> bool {
+    let now = sys::now().as_secs();
+    let postponed = |next: u64| (now >= next).then_some(now + SECONDS_BETWEEN_REPORTS);
+    // ORDERING: Relaxed. It only picks who prints.
+    NEXT_REPORT_SECOND.fetch_update(Relaxed, Relaxed, postponed).is_ok()
+}
+
+struct Message {
+    size: usize,
+    refusal: Refusal,
+    report: Report,
+}
+
+impl fmt::Display for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (size, stats) = (self.size, self.report.stats);
+        let waited = self.refusal.waited.as_millis();
+        write!(f, "millpond: refused {size} bytes after waiting {waited} ms: ")?;
+        match self.refusal.error {
+            AllocError::OverLimit { .. } => writeln!(f, "the heap is at its limit")?,
+            AllocError::Exhausted { .. } => {
+                writeln!(f, "the operating system has no more to give")?
+            }
+            AllocError::TooLarge { most, .. } => {
+                writeln!(f, "it can never fit in {}", Bytes(most))?
+            }
+            other => writeln!(f, "{other}")?,
+        }
+        match (HEAP.limited().limit(), LIMIT_ORIGIN.try_lock().map(|origin| *origin)) {
+            (Some(limit), Some(origin)) => writeln!(f, "  limit    {} ({origin})", Bytes(limit))?,
+            (Some(limit), None) => writeln!(f, "  limit    {}", Bytes(limit))?,
+            (None, _) => writeln!(f, "  limit    none")?,
+        }
+        writeln!(f, "  in use   {}", Bytes(stats.bytes_in_use))?;
+        write!(f, "  held     {}", Bytes(stats.bytes_held))?;
+        for (index, row) in self.report.largest().take(CLASSES_NAMED).enumerate() {
+            let label = if index == 0 { "largest" } else { "" };
+            write!(f, "\n  {label:<9}{} in blocks of {}", Bytes(row.in_use), row.size)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! What is in use and what is cached, by class.
+
+use super::HEAP;
+use super::geometry::{CLASS_COUNT, SMALL_MAX};
+use super::heap::ClassUse;
+use crate::stats::{Bytes, Stats};
+use core::fmt;
+
+/// A snapshot of the host heap. Taking and printing it needs no memory.
+#[derive(Debug)]
+pub(crate) struct Report {
+    pub(crate) stats: Stats,
+    pub(crate) classes: [ClassUse; CLASS_COUNT],
+    pub(crate) pooled: usize,
+    pub(crate) buffered: usize,
+}
+
+/// The size of the blocks that a row is about.
+#[derive(Clone, Copy)]
+pub(crate) enum RowSize {
+    Class(usize),
+    Large,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Row {
+    pub(crate) size: RowSize,
+    pub(crate) in_use: usize,
+}
+
+impl Report {
+    pub(crate) fn take() -> Self {
+        Self {
+            stats: HEAP.stats(),
+            classes: HEAP.class_use(),
+            pooled: HEAP.pool().cached_bytes(),
+            buffered: HEAP.buffered().cached_bytes(),
+        }
+    }
+
+    pub(crate) fn large_in_use(&self) -> usize {
+        let small: usize =
+            self.classes.iter().map(|class| class.blocks_in_use * class.block_size).sum();
+        self.stats.bytes_in_use.saturating_sub(small)
+    }
+
+    /// The classes that are in use, and the large blocks as one more, most bytes first.
+    pub(crate) fn largest(&self) -> impl Iterator<Item = Row> {
+        let mut rows = [Row { size: RowSize::Large, in_use: self.large_in_use() }; CLASS_COUNT + 1];
+        for (row, class) in rows.iter_mut().zip(&self.classes) {
+            let in_use = class.blocks_in_use * class.block_size;
+            *row = Row { size: RowSize::Class(class.block_size), in_use };
+        }
+        rows.sort_unstable_by_key(|row| core::cmp::Reverse(row.in_use));
+        rows.into_iter().take_while(|row| row.in_use != 0)
+    }
+}
+
+impl fmt::Display for RowSize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Class(size) => write!(f, "{size} B"),
+            Self::Large => write!(f, "over {SMALL_MAX} B"),
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{:>12}{:>12}{:>12}{:>12}{:>12}",
+            "class", "blocks", "in use", "cached", "held"
+        )?;
+        let mut accounted = self.large_in_use() + self.pooled + self.buffered;
+        for class in self.classes.iter().filter(|class| class.slab_bytes != 0) {
+            let [in_use, cached] = [class.blocks_in_use, class.blocks_cached]
+                .map(|blocks| Bytes(blocks * class.block_size));
+            let (size, blocks, held) =
+                (class.block_size, class.blocks_in_use, Bytes(class.slab_bytes));
+            writeln!(f, "{size:>10} B{blocks:>12}{in_use:>12}{cached:>12}{held:>12}")?;
+            accounted += class.slab_bytes;
+        }
+        let (large, pooled) = (self.large_in_use(), self.pooled);
+        writeln!(
+            f,
+            "{:>12}{:>12}{:>12}{:>12}{:>12}",
+            "large",
+            "",
+            Bytes(large),
+            Bytes(pooled),
+            Bytes(large + pooled)
+        )?;
+        let rest = [
+            ("free pages", self.buffered),
+            ("metadata and threads' empty slabs", self.stats.bytes_held.saturating_sub(accounted)),
+        ];
+        for (name, bytes) in rest {
+            writeln!(f, "  {name:<46}{:>12}", Bytes(bytes))?;
+        }
+        let (in_use, held) = (Bytes(self.stats.bytes_in_use), Bytes(self.stats.bytes_held));
+        write!(f, "  {:<22}{in_use:>12}{held:>24}", "total")
+    }
+}

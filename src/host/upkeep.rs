@@ -1,0 +1,171 @@
+//! When free memory goes back to the OS.
+//!
+//! - **With time.** What has lain unused for a whole period goes. The purging thread sees to it,
+//!   or, without one, whichever call comes next.
+//! - **With growth.** What has lain unused while the heap grew is of no use to the program's
+//!   present sizes, so it goes before the peak rises much further.
+//! - **Above a cap,** at once, where there is no purging thread to do it later.
+//!
+//! Every atomic here is Relaxed. They are thresholds, and a stale one only shifts a purge.
+
+use super::heap::{Owned, Victims};
+use super::{HEAP, purger, thread};
+use crate::layer::Locked;
+use crate::sys::sync::AtomicUsize;
+use crate::sys::sync::Ordering::Relaxed;
+use crate::{settings, sys};
+use core::cell::Cell;
+use core::time::Duration;
+
+const MIB: usize = 1 << 20;
+/// Free memory that may always stay. With less there is nothing to return.
+const SMALL_CHANGE: usize = MIB;
+/// A threaded heap gets its purging thread when it holds this much.
+const PURGER_FROM: usize = 8 * MIB;
+/// Free memory that may stay when nothing would return it later.
+const BASE_CAP: usize = 64 * MIB;
+const LARGEST_BONUS: usize = 1024 * MIB;
+const LEAST_GROWTH_STEP: usize = 2 * MIB;
+const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
+/// Reading the clock costs about as much as a refill.
+const CALLS_PER_CLOCK_READ: u8 = 32;
+
+struct History {
+    last_decay: Duration,
+    /// What the cap has purged since the heap last grew back, when, and the bytes held after it.
+    capped: usize,
+    capped_at: Duration,
+    held_after_cap: usize,
+}
+
+static HISTORY: Locked<History> = Locked::new(History {
+    last_decay: Duration::ZERO,
+    capped: 0,
+    capped_at: Duration::ZERO,
+    held_after_cap: 0,
+});
+/// The bytes held at which growth next purges.
+static GROWTH_MARK: AtomicUsize = AtomicUsize::new(8 * MIB);
+/// Added to the cap when the program soon wanted back what the cap had purged.
+static BONUS: AtomicUsize = AtomicUsize::new(0);
+/// Threads that have used the heap in this process.
+static THREADS: AtomicUsize = AtomicUsize::new(0);
+
+std::thread_local! {
+    static CALLS: Cell<u8> = const { Cell::new(0) };
+}
+
+pub(super) fn note_thread() {
+    THREADS.fetch_add(1, Relaxed);
+}
+
+pub(super) fn period() -> Duration {
+    settings::get().purge_delay.max(SHORTEST_PERIOD)
+}
+
+/// Applies the rules above. Called after each slow path, with no lock or claim held.
+#[inline]
+pub(super) fn tend() {
+    let (held, cached) = (HEAP.limited().held(), HEAP.buffered().cached_bytes());
+    if held > GROWTH_MARK.load(Relaxed) {
+        decay_with_growth();
+    }
+    if cached != 0 && HEAP.limited().limit().is_some_and(|limit| held > limit) {
+        get_under_limit();
+    }
+    if !purger::rouse() && (cached > 2 * SMALL_CHANGE || held > PURGER_FROM) {
+        tend_without_purger(held, cached);
+    }
+}
+
+/// After the limit was lowered or overdrawn, free memory must not be kept for reuse.
+#[cold]
+fn get_under_limit() {
+    let limited = HEAP.limited();
+    HEAP.buffered().give_back(limited.held().saturating_sub(limited.limit().unwrap_or(usize::MAX)));
+}
+
+fn tend_without_purger(held: usize, cached: usize) {
+    if THREADS.load(Relaxed) > 1 && settings::get().purge_thread {
+        purger::start();
+    }
+    if cached > cap(held, cached) {
+        enforce_cap();
+    }
+    CALLS.set(CALLS.get().wrapping_add(1));
+    if CALLS.get().is_multiple_of(CALLS_PER_CLOCK_READ) {
+        let is_due = |history: &History| sys::now().saturating_sub(history.last_decay) >= period();
+        if HISTORY.try_lock().is_some_and(|history| is_due(&history)) {
+            decay_with_time(thread::existing());
+        }
+    }
+}
+
+fn cap(held: usize, cached: usize) -> usize {
+    BASE_CAP + held.saturating_sub(cached) / 2 + BONUS.load(Relaxed)
+}
+
+#[cold]
+fn enforce_cap() {
+    let Some(mut history) = HISTORY.try_lock() else { return };
+    let (held, cached, now) = (HEAP.limited().held(), HEAP.buffered().cached_bytes(), sys::now());
+    let regrown = held.saturating_sub(history.held_after_cap).min(history.capped);
+    let is_recent = now.saturating_sub(history.capped_at) <= 4 * period();
+    if is_recent && regrown != 0 {
+        BONUS.store((BONUS.load(Relaxed) + regrown).min(LARGEST_BONUS), Relaxed);
+    }
+    history.capped = if is_recent { history.capped - regrown } else { 0 };
+    // Going well under the cap makes the purges few and large.
+    let excess = (cached + BASE_CAP / 8).saturating_sub(cap(held, cached));
+    history.capped += HEAP.buffered().give_back(excess);
+    (history.capped_at, history.held_after_cap) = (now, HEAP.limited().held());
+}
+
+/// Free memory that is left alone: purging the last small holes would break up huge pages.
+fn allowance() -> usize {
+    SMALL_CHANGE + HEAP.limited().held().saturating_sub(HEAP.buffered().cached_bytes()) / 32
+}
+
+pub(super) fn has_surplus() -> bool {
+    HEAP.buffered().cached_bytes() + HEAP.pool().cached_bytes() > allowance()
+}
+
+fn growth_step() -> usize {
+    (HEAP.limited().held() / 32).max(LEAST_GROWTH_STEP)
+}
+
+/// One round. Returns whether any memory went back.
+pub(super) fn decay_with_time(own: Option<Owned<'_>>) -> bool {
+    let mut history = HISTORY.lock();
+    history.last_decay = sys::now();
+    HEAP.reclaim(own, Victims::Idle);
+    let given = HEAP.buffered().decay(allowance());
+    if given != 0 {
+        BONUS.store(BONUS.load(Relaxed).saturating_sub(given), Relaxed);
+        GROWTH_MARK.fetch_min(HEAP.limited().held() + growth_step(), Relaxed);
+        HEAP.retry().wake_waiters();
+    }
+    given != 0
+}
+
+#[cold]
+fn decay_with_growth() {
+    let Some(_history) = HISTORY.try_lock() else { return };
+    HEAP.pool().flush();
+    HEAP.buffered().decay(allowance());
+    // The mark always rises a little, so a steady program cannot purge and regrow for ever.
+    let least = GROWTH_MARK.load(Relaxed) + growth_step() / 4;
+    GROWTH_MARK.store(least.max(HEAP.limited().held() + growth_step()), Relaxed);
+}
+
+pub(super) fn hold_for_fork() {
+    HISTORY.hold_for_fork();
+}
+
+pub(super) fn release_after_fork(in_child: bool) {
+    if in_child {
+        THREADS.store(1, Relaxed);
+        purger::forget();
+    }
+    HISTORY.release_after_fork();
+}
