@@ -25,8 +25,7 @@ use os_pages::OsPages;
 
 static HEAP: Heap<OsPages> = Heap::new(
     Limited::new(OsPages::new(), None).counting_records().with_standing(refusal::standing),
-    // Segments double with the heap, so a small program reserves little and a large one has few.
-    |_, reserved| reserved.clamp(4 << 20, 256 << 20),
+    os_pages::segment_size,
     || sys::has_other_threads(purger::is_running().into()),
 );
 

@@ -25,6 +25,13 @@ fn refusal(requested: usize) -> AllocError {
     }
 }
 
+/// Segments double with the heap, so a small program reserves little and a large one has few.
+/// Under a cap on address space they stay small, so that stacks and records find room.
+pub(crate) fn segment_size(request: usize, reserved: usize) -> usize {
+    let modest = (memory::address_space_cap() / 64).max(request.saturating_mul(8));
+    reserved.min(modest).clamp(4 << 20, 256 << 20)
+}
+
 impl OsPages {
     pub(crate) const fn new() -> Self {
         Self { any_huge: AtomicBool::new(false) }

@@ -23,7 +23,7 @@ pub(crate) use reclaim::Victims;
 
 use super::geometry::{POOL_BYTES, POOL_LARGEST, UNIT};
 use crate::layer::{Buffered, Limited, Locked, Pool, Retry};
-use crate::source::{Host, Source};
+use crate::source::{AllocError, Host, Source};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicUsize, const_fn};
 use core::time::Duration;
@@ -90,6 +90,17 @@ impl<B: Source<Space = Host>> Heap<B> {
     pub(crate) fn allows_dense(&self, size: usize) -> bool {
         // ORDERING: Relaxed. A setting.
         self.limited().held().saturating_add(size) > self.dense_from.load(Relaxed)
+    }
+
+    /// Records do not come from the buffer, so free memory that it keeps can crowd them out.
+    fn with_room_for_records<T>(
+        &self,
+        add: impl Fn() -> Result<T, AllocError>,
+    ) -> Result<T, AllocError> {
+        add().or_else(|_| {
+            self.buffered().give_back(usize::MAX);
+            add()
+        })
     }
 
     /// Takes every lock, in the order in which the heap nests them.

@@ -99,7 +99,8 @@ impl<B: Source<Space = Host>> Heap<B> {
             None => match caches.adopt_abandoned() {
                 Some(own) => return Some(own),
                 None => {
-                    let (id, cache) = caches.records.add(self.limited()).ok()?;
+                    let (id, cache) =
+                        self.with_room_for_records(|| caches.records.add(self.limited())).ok()?;
                     // ORDERING: Relaxed, twice. The store of the id publishes both.
                     cache.home.store((id - FIRST_ID) as u8, Relaxed);
                     cache.gate.store(SMALL_MAX, Relaxed);

@@ -95,7 +95,8 @@ impl<B: Source<Space = Host>> Heap<B> {
     }
 
     fn hold_new(&self, start: usize, class: usize, shard: usize) -> Result<Held<'_>, AllocError> {
-        let held = self.slabs.hold_new(start, class, shard, self.buffered());
+        let held =
+            self.with_room_for_records(|| self.slabs.hold_new(start, class, shard, self.limited()));
         // SAFETY: the memory did not become a slab, so it is still ours.
         held.inspect_err(|_| unsafe { self.release_slab(start, CLASSES[class].order.into()) })
     }

@@ -9,9 +9,10 @@ use crate::records::new_table;
 use crate::source::{Addr, AllocError, Block, Request, Source};
 use core::ops::Range;
 
-/// Past this many segments, a growing block gets its own only if it would fill a new one anyway.
-/// Each is a kernel mapping, and a process may have only some 65,000.
+/// Past this many segments, a growing block gets its own only if it is very large. Each segment
+/// is a kernel mapping, and a process may have only some 65,000.
 const MANY_SEGMENTS: usize = 1024;
+const ALWAYS_ALONE: usize = 64 << 20;
 
 impl<S: Source> Buffered<S> {
     /// Grants between one and `most` blocks that lie side by side, returned as one. Each is
@@ -75,17 +76,17 @@ impl<S: Source> Buffered<S> {
         let align = request.align().max(self.quantum);
         let mut book = self.book.lock();
         book.make_room(most, &self.inner)?;
-        let usual_size = (self.segment_size)(size, book.reserved);
         let alone =
-            request.is_growing() && (size >= usual_size || book.segments().len() < MANY_SEGMENTS);
+            request.is_growing() && (size >= ALWAYS_ALONE || book.segments().len() < MANY_SEGMENTS);
         let found =
             if alone { book.idle_segment_for(size, align) } else { book.best_fit(size, align) };
         let range = match found {
             Some(range) => range,
             None => {
+                let reserved = book.reserved;
                 drop(book);
-                let segment =
-                    self.new_segment(size, align, if alone { size } else { usual_size })?;
+                let wanted = if alone { size } else { (self.segment_size)(size, reserved) };
+                let segment = self.new_segment(size, align, wanted)?;
                 book = self.book.lock();
                 if let Err(error) = book.make_room(most, &self.inner) {
                     drop(book);

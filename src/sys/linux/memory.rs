@@ -192,14 +192,19 @@ pub(crate) fn resident_pages(start: usize, size: usize) -> Option<(usize, usize)
     (failed == 0).then(|| (flags.iter().filter(|&&flag| flag & 1 != 0).count(), count))
 }
 
-/// The most that a mapping which the OS has just refused could ever be.
-pub(crate) fn largest_possible_mapping() -> usize {
+/// The cap that `ulimit` puts on the sum of our mappings, or `usize::MAX`.
+pub(crate) fn address_space_cap() -> usize {
     let cap_of = |resource| {
         let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
         // SAFETY: the kernel writes one `rlimit`, and leaves it alone on failure.
         keeping_errno(|| unsafe { libc::getrlimit(resource, &mut limit) });
         usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX)
     };
+    cap_of(libc::RLIMIT_AS).min(cap_of(libc::RLIMIT_DATA))
+}
+
+/// The most that a mapping which the OS has just refused could ever be.
+pub(crate) fn largest_possible_mapping() -> usize {
     let machine = super::process::memory_and_swap().map_or(usize::MAX, |(ram, swap)| ram + swap);
-    machine.min(cap_of(libc::RLIMIT_AS)).min(cap_of(libc::RLIMIT_DATA))
+    machine.min(address_space_cap())
 }
