@@ -6,6 +6,7 @@ mod global_alloc;
 mod heap;
 mod homes;
 mod os_pages;
+mod pooled;
 mod process;
 mod purger;
 mod refusal;

@@ -1,0 +1,142 @@
+//! The four calls, served by the heap itself. These work for any layout, on any thread.
+
+use super::geometry::{BINS_BY_SIZE, CLASSES, class_for, last_byte};
+use super::heap::Owned;
+use super::{HEAP, density, homes, refusal, thread, upkeep};
+use crate::source::{Addr, Block, Host, Request};
+use crate::sys::memory;
+use core::ptr::{self, NonNull};
+
+/// A block that has been grown to this size gets a segment of its own, which can be remapped.
+const GROWING_FROM: usize = 1 << 20;
+/// So does any block of this size.
+const ALONE_FROM: usize = 32 << 20;
+/// From this size, having the OS drop dirty pages beats writing zeros that may never be read.
+const ZEROED_BY_OS_FROM: usize = 32 << 20;
+
+#[inline]
+pub(super) fn allocate(size: usize, align: usize) -> *mut u8 {
+    obtain(thread::own(), size, align, false).map_or(ptr::null_mut(), |block| block.addr.as_ptr())
+}
+
+#[inline]
+pub(super) fn allocate_zeroed(size: usize, align: usize) -> *mut u8 {
+    let Some(block) = obtain(thread::own(), size, align, false) else { return ptr::null_mut() };
+    // SAFETY: the block is ours, and has at least `size` bytes.
+    unsafe { zero(block.addr.as_ptr(), block.dirty.min(size)) };
+    block.addr.as_ptr()
+}
+
+/// # Safety
+///
+/// The range is part of a live block that the caller has to itself.
+unsafe fn zero(start: *mut u8, size: usize) {
+    if size >= ZEROED_BY_OS_FROM {
+        let head = start.align_offset(memory::page_size());
+        let whole = (size - head) & !(memory::page_size() - 1);
+        // SAFETY: the three parts lie inside the range, and the middle one is whole pages.
+        unsafe {
+            if memory::zero_pages(NonNull::new_unchecked(start.add(head)), whole) {
+                start.write_bytes(0, head);
+                return start.add(head + whole).write_bytes(0, size - head - whole);
+            }
+        }
+    }
+    // SAFETY: as the caller promises.
+    unsafe { start.write_bytes(0, size) };
+}
+
+/// `has_grown` says that the block replaces a smaller one.
+#[inline]
+fn obtain(
+    own: Option<Owned<'static>>,
+    size: usize,
+    align: usize,
+    has_grown: bool,
+) -> Option<Block<Host>> {
+    let result = match class_for(size, align) {
+        Some(class) => {
+            HEAP.allocate_small(own, class).map(|addr| Block::new(Addr::new(addr), size))
+        }
+        None => obtain_large(own, size, align, has_grown),
+    };
+    let block = result.inspect_err(|&refusal| refusal::handle(size, refusal)).ok();
+    upkeep::tend();
+    block
+}
+
+#[inline(never)]
+fn obtain_large(
+    own: Option<Owned<'static>>,
+    size: usize,
+    align: usize,
+    has_grown: bool,
+) -> Result<Block<Host>, crate::layer::Refusal> {
+    let growing = size >= if has_grown { GROWING_FROM } else { ALONE_FROM };
+    let dense = HEAP.allows_dense(size) && (has_grown || density::expects_dense(size));
+    let held = HEAP.limited().held();
+    let block = HEAP.allocate_large(
+        own,
+        Request::new(size).with_align(align).with_dense(dense).with_growing(growing),
+    )?;
+    if !has_grown {
+        density::record(block, dense, HEAP.limited().held().saturating_sub(held));
+    }
+    Ok(block)
+}
+
+/// # Safety
+///
+/// `block` is live, has this size and alignment, and is not used again.
+#[inline]
+pub(super) unsafe fn release(block: *mut u8, size: usize, align: usize) {
+    let (own, addr) = (thread::own(), block.expose_provenance());
+    // SAFETY: the layout gives the same tier and class as when the block was allocated.
+    unsafe {
+        match BINS_BY_SIZE.get(last_byte(size.max(1), align) / 8) {
+            Some(bins) => {
+                let is_foreign = own.is_some_and(|own| homes::get(addr) != own.cache().home());
+                HEAP.release_small(own, bins[usize::from(is_foreign)].into(), addr);
+            }
+            None => HEAP.release_large(own, addr, size),
+        }
+    }
+    upkeep::tend();
+}
+
+/// # Safety
+///
+/// `block` is live and has this size and alignment. Unless the result is null, it is not used
+/// again.
+#[inline]
+pub(super) unsafe fn reallocate(
+    block: *mut u8,
+    size: usize,
+    align: usize,
+    new_size: usize,
+) -> *mut u8 {
+    let own = thread::own();
+    match (class_for(size, align), class_for(new_size, align)) {
+        (Some(old), Some(new)) if old == new => {
+            HEAP.count_directly(own, CLASSES[old].size as usize, CLASSES[new].size as usize);
+            return ptr::with_exposed_provenance_mut(block.addr());
+        }
+        (None, None) => {
+            let request =
+                Request::new(new_size).with_align(align).with_dense(HEAP.allows_dense(new_size));
+            // SAFETY: the caller vouches for the block, and its layout is a large one.
+            if let Some(addr) = unsafe { HEAP.resize_large(own, block.addr(), size, request) } {
+                upkeep::tend();
+                return ptr::with_exposed_provenance_mut(addr);
+            }
+        }
+        _ => {}
+    }
+    let Some(moved) = obtain(own, new_size, align, new_size > size) else { return ptr::null_mut() };
+    // SAFETY: the blocks are distinct and both have that many bytes. The caller gives up the old.
+    unsafe {
+        ptr::copy_nonoverlapping(block, moved.addr.as_ptr(), size.min(new_size));
+        release(block, size, align);
+    }
+    moved.addr.as_ptr()
+}
