@@ -25,11 +25,11 @@ fn refusal(requested: usize) -> AllocError {
     }
 }
 
-/// Segments double with the heap, so a small program reserves little and a large one has few.
+/// Segments double with the heap. Even the first is large, since blocks cannot cross an edge.
 /// Under a cap on address space they stay small, so that stacks and records find room.
 pub(crate) fn segment_size(request: usize, reserved: usize) -> usize {
     let modest = (memory::address_space_cap() / 64).max(request.saturating_mul(8));
-    reserved.min(modest).clamp(4 << 20, 256 << 20)
+    reserved.max(64 << 20).min(modest).clamp(4 << 20, 256 << 20)
 }
 
 impl OsPages {

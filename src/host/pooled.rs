@@ -73,6 +73,9 @@ fn obtain_large(
     has_grown: bool,
 ) -> Result<Block<Host>, crate::layer::Refusal> {
     let growing = size >= if has_grown { GROWING_FROM } else { ALONE_FROM };
+    if growing {
+        upkeep::note_block_apart();
+    }
     let dense = HEAP.allows_dense(size) && (has_grown || density::expects_dense(size));
     let held = HEAP.limited().held();
     let block = HEAP.allocate_large(
@@ -122,6 +125,9 @@ pub(super) unsafe fn reallocate(
             return ptr::with_exposed_provenance_mut(block.addr());
         }
         (None, None) => {
+            if new_size >= GROWING_FROM.max(size) {
+                upkeep::note_block_apart();
+            }
             let request =
                 Request::new(new_size).with_align(align).with_dense(HEAP.allows_dense(new_size));
             // SAFETY: the caller vouches for the block, and its layout is a large one.

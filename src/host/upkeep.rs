@@ -2,17 +2,19 @@
 //!
 //! - **With time.** What has lain unused for a whole period goes. The purging thread sees to it,
 //!   or, without one, whichever call comes next.
-//! - **With growth.** What has lain unused while the heap grew is of no use to the program's
-//!   present sizes, so it goes before the peak rises much further.
+//! - **With growth.** What the heap could not use as it grew goes before the peak rises much
+//!   further: holes too small for a slab, and, when a block grows apart, whole stretches. Other
+//!   holes stay, since a program with mixed sizes soon fills them.
 //! - **Above a cap,** at once, where there is no purging thread to do it later.
 //!
 //! Every atomic here is Relaxed. They are thresholds, and a stale one only shifts a purge.
 
+use super::geometry::{ORDERS, UNIT};
 use super::heap::{Owned, Victims};
 use super::{HEAP, purger, thread};
 use crate::layer::Locked;
-use crate::sys::sync::AtomicUsize;
 use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicBool, AtomicUsize};
 use crate::{settings, sys};
 use core::cell::Cell;
 use core::time::Duration;
@@ -23,9 +25,10 @@ const SMALL_CHANGE: usize = MIB;
 /// A threaded heap gets its purging thread when it holds this much.
 const PURGER_FROM: usize = 8 * MIB;
 /// Free memory that may stay when nothing would return it later.
-const BASE_CAP: usize = 64 * MIB;
+const BASE_CAP: usize = 72 * MIB;
 const LARGEST_BONUS: usize = 1024 * MIB;
 const LEAST_GROWTH_STEP: usize = 2 * MIB;
+const LARGEST_SLAB: usize = UNIT << (ORDERS - 1);
 const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
 /// Reading the clock costs about as much as a refill.
 const CALLS_PER_CLOCK_READ: u8 = 32;
@@ -46,6 +49,8 @@ static HISTORY: Locked<History> = Locked::new(History {
 });
 /// The bytes held at which growth next purges.
 static GROWTH_MARK: AtomicUsize = AtomicUsize::new(8 * MIB);
+/// Since then, a block has grown where free ranges are of no use to it.
+static GREW_APART: AtomicBool = AtomicBool::new(false);
 /// Added to the cap when the program soon wanted back what the cap had purged.
 static BONUS: AtomicUsize = AtomicUsize::new(0);
 /// Threads that have used the heap in this process.
@@ -57,6 +62,10 @@ std::thread_local! {
 
 pub(super) fn note_thread() {
     THREADS.fetch_add(1, Relaxed);
+}
+
+pub(super) fn note_block_apart() {
+    GREW_APART.store(true, Relaxed);
 }
 
 pub(super) fn period() -> Duration {
@@ -102,7 +111,7 @@ fn tend_without_purger(held: usize, cached: usize) {
 }
 
 fn cap(held: usize, cached: usize) -> usize {
-    BASE_CAP + held.saturating_sub(cached) / 2 + BONUS.load(Relaxed)
+    BASE_CAP + held.saturating_sub(cached) + BONUS.load(Relaxed)
 }
 
 #[cold]
@@ -152,7 +161,11 @@ pub(super) fn decay_with_time(own: Option<Owned<'_>>) -> bool {
 fn decay_with_growth() {
     let Some(_history) = HISTORY.try_lock() else { return };
     HEAP.pool().flush();
-    HEAP.buffered().decay(allowance());
+    HEAP.buffered().purge_aged_holes(LARGEST_SLAB, 2 * allowance());
+    if GREW_APART.swap(false, Relaxed) {
+        HEAP.buffered().purge_aged_stretches(allowance());
+    }
+    HEAP.buffered().age();
     // The mark always rises a little, so a steady program cannot purge and regrow for ever.
     let least = GROWTH_MARK.load(Relaxed) + growth_step() / 4;
     GROWTH_MARK.store(least.max(HEAP.limited().held() + growth_step()), Relaxed);

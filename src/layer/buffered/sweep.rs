@@ -16,6 +16,10 @@ struct Sweep {
     only_aged: bool,
     /// Runs of pages are trimmed to multiples of this power of two.
     unit: usize,
+    /// Longer runs are left alone, and so are whole segments unless this is `usize::MAX`.
+    longest: usize,
+    /// The bytes to pass over before any are purged.
+    spared: usize,
     /// Nothing below this address is looked at again.
     cursor: usize,
     wanted: usize,
@@ -36,29 +40,59 @@ impl<S: Source> Buffered<S> {
 
     /// Gives back at least `wanted` bytes if there are that many, and returns how many it was.
     pub(crate) fn give_back(&self, wanted: usize) -> usize {
-        self.sweep(wanted, false)
+        self.sweep_largest_first(Sweep::of(wanted))
     }
 
     /// Gives back what has not been used since the last call, except that `keep` bytes may stay.
     pub(crate) fn decay(&self, keep: usize) -> usize {
-        let given = self.sweep(self.cached_bytes().saturating_sub(keep), true);
-        self.book.lock().segments_mut().iter_mut().for_each(Segment::age);
+        let given = self.sweep_largest_first(self.sweep_of_aged(keep));
+        self.age();
         given
     }
 
-    fn sweep(&self, wanted: usize, only_aged: bool) -> usize {
-        // Whole huge pages go first, since purging a part of one breaks it up.
-        let units =
-            self.inner.paging().map_or([1, 1], |paging| [paging.dense_size(), paging.page_size()]);
-        let one_pass = wanted == usize::MAX || units[0] == units[1];
+    /// Starts a new period: what is free now is aged, until it is used.
+    pub(crate) fn age(&self) {
+        self.book.lock().segments_mut().iter_mut().for_each(Segment::age);
+    }
+
+    /// Purges the aged holes of at most `longest` bytes, except that `keep` bytes of them may stay.
+    pub(crate) fn purge_aged_holes(&self, longest: usize, keep: usize) -> usize {
+        self.sweep(Sweep {
+            unit: self.units()[1],
+            longest,
+            spared: keep,
+            ..self.sweep_of_aged(keep)
+        })
+    }
+
+    /// Like `decay`, but breaks up no huge page and starts no new period.
+    pub(crate) fn purge_aged_stretches(&self, keep: usize) -> usize {
+        self.sweep(Sweep { unit: self.units()[0], ..self.sweep_of_aged(keep) })
+    }
+
+    fn sweep_of_aged(&self, keep: usize) -> Sweep {
+        Sweep { only_aged: true, ..Sweep::of(self.cached_bytes().saturating_sub(keep)) }
+    }
+
+    /// The sizes of a huge page and of a page.
+    fn units(&self) -> [usize; 2] {
+        self.inner.paging().map_or([1, 1], |paging| [paging.dense_size(), paging.page_size()])
+    }
+
+    /// Whole huge pages go first, since purging a part of one breaks it up.
+    fn sweep_largest_first(&self, sweep: Sweep) -> usize {
+        let units = self.units();
+        let one_pass = sweep.wanted == usize::MAX || units[0] == units[1];
+        units[usize::from(one_pass)..].iter().fold(0, |given, &unit| {
+            given + self.sweep(Sweep { unit, wanted: sweep.wanted.saturating_sub(given), ..sweep })
+        })
+    }
+
+    fn sweep(&self, mut sweep: Sweep) -> usize {
         let mut given = 0;
-        for &unit in &units[usize::from(one_pass)..] {
-            let mut sweep =
-                Sweep { only_aged, unit, cursor: 0, wanted: wanted.saturating_sub(given) };
-            while let Some(bytes) = self.step(&mut sweep) {
-                given += bytes;
-                sweep.wanted = sweep.wanted.saturating_sub(bytes);
-            }
+        while let Some(bytes) = self.step(&mut sweep) {
+            given += bytes;
+            sweep.wanted = sweep.wanted.saturating_sub(bytes);
         }
         given
     }
@@ -111,12 +145,17 @@ impl<S: Source> Buffered<S> {
 }
 
 impl Sweep {
+    fn of(wanted: usize) -> Self {
+        Self { only_aged: false, unit: 1, longest: usize::MAX, spared: 0, cursor: 0, wanted }
+    }
+
     /// Looks at one segment, and takes out of the book whatever the step gives back.
     fn next_step(&mut self, book: &mut Book) -> Option<Step> {
         let index = book.index_of(self.cursor);
         let segment = book.segments().get(index).filter(|_| self.wanted != 0)?;
         let span = segment.span();
         if segment.is_idle
+            && self.longest == usize::MAX
             && (segment.is_aged || !self.only_aged)
             && (segment.committed <= self.wanted || !segment.is_paged())
         {
@@ -130,6 +169,13 @@ impl Sweep {
             if self.only_aged { group.aged } else { group.idle }
         }) {
             from = run.end;
+            if run.len() > self.longest {
+                continue;
+            }
+            if self.spared != 0 {
+                self.spared = self.spared.saturating_sub(run.len());
+                continue;
+            }
             let start = (run.start + mask) & !mask;
             let run = start..(run.end & !mask).min(start + most);
             if !run.is_empty() {
