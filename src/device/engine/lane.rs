@@ -61,7 +61,7 @@ pub(crate) struct Lane {
     /// It serves one capture, and no later request.
     pub(super) is_private: bool,
     cache: Cache,
-    /// Bytes given back to avoid a new peak, since the last one.
+    /// Bytes given back so far to avoid a new peak.
     // ORDERING: Relaxed throughout. Only a figure.
     churn: AtomicUsize,
 }
@@ -153,7 +153,8 @@ impl Lane {
         let Cache::Tiers { large, .. } = &self.cache else { return };
         let limited = self.arena.limited();
         let excess = limited.held().saturating_add(bytes).saturating_sub(limited.peak());
-        if excess == 0 || self.is_private {
+        // Mapped ranges merge and grow in place, so holes punched in them would only be refilled.
+        if excess == 0 || self.is_private || limited.paging().is_some() {
             return;
         }
         let churn = self.churn.load(Relaxed);
