@@ -1,6 +1,7 @@
 //! CUDA graphs whose memory the heap keeps.
 
 use super::engine::capture::{Capture, Recording};
+use super::engine::driver::RawStream;
 use super::{DeviceError, Stream};
 use std::fmt;
 
@@ -9,15 +10,20 @@ impl Stream {
     ///
     /// This is the only kind of capture during which the stream can allocate. Those buffers come
     /// from memory that belongs to the graph. Other buffers that the work uses are kept until the
-    /// graph is dropped. Nothing runs yet, so a new buffer has its contents only after a launch,
-    /// and each launch may overwrite them.
+    /// graph is dropped. Nothing runs yet, so a new buffer is zero until the first launch, and
+    /// each launch may overwrite it.
     ///
-    /// The default stream cannot be captured, and the work cannot fork to other streams.
+    /// The default stream cannot be captured, and the work cannot fork to other streams. What
+    /// other threads queue on this stream meanwhile is captured too.
     pub fn capture<R, E: From<DeviceError>>(
         &self,
         body: impl FnOnce() -> Result<R, E>,
     ) -> Result<(Graph, R), E> {
         let here = self.here().map_err(DeviceError::from)?;
+        if here.queue().raw == RawStream::LEGACY {
+            let why = "the default stream cannot be captured; use `new_stream`";
+            return Err(DeviceError::Unsupported(why).into());
+        }
         let capture = Capture::begin(here.lane(), here.queue()).map_err(DeviceError::from)?;
         let result = body()?;
         Ok((Graph(capture.finish().map_err(DeviceError::from)?), result))

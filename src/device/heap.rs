@@ -1,6 +1,6 @@
 //! The heap of one device, and the singletons.
 
-use super::cuda::{CudaDriver, DriverPool, raw_stream};
+use super::cuda::{CudaDriver, DriverPool, HeldStream, find_device, raw_stream};
 use super::engine::arena::Arena;
 use super::engine::driver::{Code, Driver, Memory, RawStream};
 use super::engine::gpu::Gpu;
@@ -13,20 +13,22 @@ use cudarc::driver::{CudaContext, CudaStream, ValidAsZeroBits};
 use once_cell::sync::OnceCell;
 use std::any::Any;
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
 const MOST_DEVICES: usize = 256;
 
 static HEAPS: [OnceCell<&DeviceHeap>; MOST_DEVICES] = [const { OnceCell::new() }; MOST_DEVICES];
-// ORDERING: Relaxed throughout. It is set while the child has one thread.
+// ORDERING: Relaxed throughout, for both. A fork copies them, and the child has one thread.
+/// The heaps that are open or being opened. A child would wait for ever for one of the latter.
+static BEGUN: AtomicUsize = AtomicUsize::new(0);
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 fn watch_for_fork() {
     extern "C" fn nothing() {}
     extern "C" fn in_child() {
-        FORKED.store(true, Relaxed);
+        FORKED.store(BEGUN.load(Relaxed) != 0, Relaxed);
         DeviceHeap::opened().for_each(|(_, heap)| heap.card.gpu.mark_lost(Code::FORKED));
     }
     static REGISTERED: Once = Once::new();
@@ -80,22 +82,21 @@ impl DeviceHeap {
         if FORKED.load(Relaxed) {
             return Err(DeviceError::Forked);
         }
+        let Some(cell) = HEAPS.get(ordinal) else {
+            find_device(ordinal)?;
+            return Err(DeviceError::Unsupported("only the first 256 devices have a heap"));
+        };
+        if let Some(heap) = cell.get() {
+            return Ok(heap);
+        }
         let create = || {
-            let driver = CudaDriver::open(ordinal)?;
-            watch_for_fork();
             let backing = backing.unwrap_or_else(configured_backing);
-            if backing == Backing::Mapped && driver.page_size().is_none() {
-                return Err(DeviceError::Unsupported(
-                    "the device cannot map virtual memory; turn MILLPOND_DEVICE_MAPPING off",
-                ));
-            }
+            let driver = CudaDriver::open(ordinal, backing == Backing::Mapped)?;
             Self::leak(Box::leak(Box::new(driver)), backing)
         };
-        match HEAPS.get(ordinal) {
-            Some(heap) => heap.get_or_try_init(create).copied(),
-            None => CudaDriver::open(ordinal)
-                .and(Err(DeviceError::Unsupported("only the first 256 devices have a heap"))),
-        }
+        watch_for_fork();
+        BEGUN.fetch_add(1, Relaxed);
+        cell.get_or_try_init(create).copied().inspect_err(|_| _ = BEGUN.fetch_sub(1, Relaxed))
     }
 
     pub(super) fn leak(
@@ -123,6 +124,9 @@ impl DeviceHeap {
     }
 
     /// A new non-blocking stream.
+    ///
+    /// cudarc synchronises the device when a context gets its first stream, which would break a
+    /// capture that is running elsewhere.
     pub fn new_stream(&self) -> Result<Stream, DeviceError> {
         Ok(Stream::new(self.card.new_stream_lane()?))
     }
@@ -136,7 +140,8 @@ impl DeviceHeap {
         if !cuda_driver(self.card).is_some_and(|driver| driver.owns(stream)) {
             return Err(DeviceError::ForeignContext);
         }
-        Ok(Stream::new(self.card.lane_for(raw_stream(stream), || Box::new(Arc::clone(stream)))?))
+        let keeper = || HeldStream::keeper(Arc::clone(stream));
+        Ok(Stream::new(self.card.lane_for(raw_stream(stream), keeper)?))
     }
 
     /// The device's primary context, for loading modules. `None` on a simulated device.

@@ -42,7 +42,12 @@ fn prepare<'a>(
         match lane.as_ref().and_then(|lane| lane.queue.as_ref()) {
             Some(queue) => allocation.use_on(queue, access).map(|()| SyncOnDrop::Sync(None)),
             // The stream may be gone by the time a fence is needed, so the host waits instead.
-            None => allocation.settle(access).map(|()| SyncOnDrop::sync_stream(stream)),
+            None => {
+                allocation.settle(access)?;
+                // A capture runs nothing to wait for, and waiting would break it.
+                let is_captured = raw.map_or(Ok(false), |raw| driver.is_capturing(raw))?;
+                Ok(SyncOnDrop::Sync((!is_captured).then_some(stream)))
+            }
         }
     };
     let park = |code| {

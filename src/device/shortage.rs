@@ -1,9 +1,9 @@
 //! The out-of-memory error: its cause, and who has the memory.
 
-use super::DeviceError;
 use super::engine::arena::Arena;
 use super::engine::driver::{Code, Memory};
 use super::report::{Holding, Survey};
+use super::{Backing, DeviceError};
 use crate::layer::Refusal;
 use crate::source::AllocError;
 use crate::stats::Bytes;
@@ -53,6 +53,7 @@ pub struct OutOfMemory {
     capacity: Option<usize>,
     kept_by_graphs: usize,
     largest_gap: usize,
+    could_map: bool,
 }
 
 /// Turns the layers' refusal of `requested` bytes into an error for the caller.
@@ -79,6 +80,7 @@ pub(super) fn explain(arena: &Arena, requested: usize, refusal: Refusal) -> Devi
         capacity,
         kept_by_graphs: survey.kept_by_graphs(),
         largest_gap: survey.largest_gap(),
+        could_map: capacity.is_some() && arena.backing == Backing::Segments,
     };
     shortage.cause = shortage.find_cause(over_limit, survey.pending);
     DeviceError::OutOfMemory(Box::new(shortage))
@@ -96,7 +98,7 @@ impl OutOfMemory {
             (_, Some(limit)) if needed <= limit && is_scattered => Cause::Fragmentation,
             (_, Some(_)) => Cause::Limit,
             (Some(capacity), _) if needed > capacity => Cause::LiveBuffers,
-            (Some(capacity), _) if needed + others <= capacity && is_scattered => {
+            (Some(capacity), _) if needed.saturating_add(others) <= capacity && is_scattered => {
                 Cause::Fragmentation
             }
             // A context always takes a little of the card, which is nobody's fault.
@@ -119,9 +121,9 @@ impl fmt::Display for OutOfMemory {
             ),
             Cause::Fragmentation => write!(
                 f,
-                "fragmentation, the largest free block is {}; MILLPOND_DEVICE_MAPPING=on avoids \
-                 most of it",
-                Bytes(self.largest_gap)
+                "fragmentation, the largest free block is {}{}",
+                Bytes(self.largest_gap),
+                if self.could_map { "; MILLPOND_DEVICE_MAPPING=on avoids most of it" } else { "" }
             ),
             Cause::LiveBuffers => f.write_str("this heap's live buffers leave no room; drop some"),
             Cause::OtherUsers => f.write_str(

@@ -1,6 +1,7 @@
 //! Allocation, copies and kernel arguments, in the order of one stream.
 
 use super::buffer::{allocate, size_in_bytes};
+use super::cuda::HeldStream;
 use super::engine::driver::{Access, Code, RawStream, Transfer};
 use super::engine::lane::Lane;
 use super::engine::queue::Queue;
@@ -276,7 +277,7 @@ fn common_size<T>(from: usize, to: usize) -> Result<Option<usize>, DeviceError> 
 }
 
 pub(super) fn cuda_stream(queue: &Queue) -> Option<&Arc<CudaStream>> {
-    (&*queue.keeper as &dyn Any).downcast_ref()
+    (&*queue.keeper as &dyn Any).downcast_ref().map(HeldStream::get)
 }
 
 impl fmt::Debug for Stream {

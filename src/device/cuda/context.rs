@@ -6,7 +6,6 @@ use crate::device::engine::driver::Code;
 use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, DriverError};
 use std::ptr;
-use std::sync::Arc;
 
 pub(super) fn check(result: sys::CUresult) -> Result<(), Code> {
     match result as u32 {
@@ -19,8 +18,8 @@ pub(super) fn code_of(error: DriverError) -> Code {
     Code(error.0 as u32)
 }
 
-/// Retains the primary context of device `ordinal`.
-pub(super) fn open(ordinal: usize) -> Result<Arc<CudaContext>, DeviceError> {
+/// Loads and starts the driver, and checks that it has device `ordinal`.
+pub(crate) fn find_device(ordinal: usize) -> Result<(), DeviceError> {
     find_driver()?;
     let count = match CudaContext::device_count().map_err(code_of) {
         Ok(count) => usize::try_from(count).unwrap_or(0),
@@ -28,11 +27,7 @@ pub(super) fn open(ordinal: usize) -> Result<Arc<CudaContext>, DeviceError> {
         Err(Code::STUB_LIBRARY) => return Err(DeviceError::StubLibrary),
         Err(code) => return Err(code.into()),
     };
-    if ordinal >= count {
-        return Err(DeviceError::NoDevice { ordinal, count });
-    }
-    let _restore = Current::save()?;
-    Ok(CudaContext::new(ordinal).map_err(code_of)?)
+    if ordinal < count { Ok(()) } else { Err(DeviceError::NoDevice { ordinal, count }) }
 }
 
 /// Puts the thread's context back when dropped.

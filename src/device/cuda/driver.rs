@@ -1,6 +1,7 @@
 //! The [`Driver`] for a real card.
 
 use super::context::{self, Current, bound, check, code_of, relaxed};
+use super::held::{HeldStream, raw_stream};
 use super::mapping;
 use crate::device::DeviceError;
 use crate::device::engine::driver::{
@@ -21,29 +22,26 @@ pub(crate) struct CudaDriver {
     spare_events: Mutex<Vec<RawEvent>>,
 }
 
-impl Keeper for Arc<CudaStream> {
-    fn is_last(&self) -> bool {
-        Arc::strong_count(self) == 1
-    }
-}
-
-/// The handle of `stream`, with the legacy stream's two spellings made one.
-pub(crate) fn raw_stream(stream: &CudaStream) -> RawStream {
-    RawStream(stream.cu_stream().expose_provenance().max(RawStream::LEGACY.0))
-}
-
 fn handle<T>(number: usize) -> *mut T {
     ptr::with_exposed_provenance_mut(number)
 }
 
 impl CudaDriver {
-    pub(crate) fn open(ordinal: usize) -> Result<Self, DeviceError> {
-        let context = context::open(ordinal)?;
+    pub(crate) fn open(ordinal: usize, must_map: bool) -> Result<Self, DeviceError> {
+        context::find_device(ordinal)?;
+        // cudarc binds a context both when it retains it and when it lets it go.
+        let _restore = Current::save()?;
+        let context = CudaContext::new(ordinal).map_err(code_of)?;
         let device = context.cu_device();
         let mut capacity = 0;
         // SAFETY: the driver writes one size to a local.
         check(unsafe { sys::cuDeviceTotalMem_v2(&mut capacity, device) })?;
-        let page_size = bound(&context, || mapping::page_size(device))?;
+        let page_size = mapping::page_size(device)?;
+        if must_map && page_size.is_none() {
+            return Err(DeviceError::Unsupported(
+                "the device cannot map virtual memory; turn MILLPOND_DEVICE_MAPPING off",
+            ));
+        }
         // ORDERING: Relaxed. No memory is reached through the count.
         DEVICES_OPEN.fetch_add(1, Relaxed);
         Ok(Self { context, capacity, page_size, spare_events: Mutex::default() })
@@ -59,6 +57,21 @@ impl CudaDriver {
 
     pub(super) fn call_relaxed(&self, call: impl FnOnce() -> sys::CUresult) -> Result<(), Code> {
         relaxed(&self.context, || check(call()))
+    }
+
+    fn ask_if_capturing(&self, stream: RawStream, needs_context: bool) -> Result<bool, Code> {
+        let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = none;
+        // SAFETY: the stream is valid, and the driver writes one status to a local.
+        let mut ask = || check(unsafe { sys::cuStreamIsCapturing(handle(stream.0), &mut status) });
+        let answer = match if needs_context { Err(Code::INVALID_CONTEXT) } else { ask() } {
+            Err(Code::INVALID_CONTEXT) => bound(&self.context, ask),
+            answer => answer,
+        };
+        match answer {
+            Err(Code::CAPTURE_IMPLICIT) => Ok(true),
+            answer => answer.map(|()| status != none),
+        }
     }
 
     fn spare_events(&self) -> MutexGuard<'_, Vec<RawEvent>> {
@@ -156,33 +169,28 @@ impl Driver for CudaDriver {
     fn new_stream(&self) -> Result<(RawStream, Box<dyn Keeper>), Code> {
         let _restore = Current::save()?;
         let stream = self.context.new_stream().map_err(code_of)?;
-        Ok((raw_stream(&stream), Box::new(stream)))
+        Ok((raw_stream(&stream), HeldStream::keeper(stream)))
     }
 
     fn default_stream(&self, stream: RawStream) -> Box<dyn Keeper> {
-        Box::new(match stream {
+        HeldStream::keeper(match stream {
             RawStream::PER_THREAD => self.context.per_thread_stream(),
             _ => self.context.default_stream(),
         })
     }
 
     fn is_capturing(&self, stream: RawStream) -> Result<bool, Code> {
-        let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let mut status = none;
-        // SAFETY: the stream is valid, and the driver writes one status to a local.
-        let mut ask = || check(unsafe { sys::cuStreamIsCapturing(handle(stream.0), &mut status) });
-        // A default stream's handle means that of the current context. With one device open, the
-        // warm path trusts that context to be ours or none.
-        // ORDERING: Relaxed. A thread that bound another device's context has seen it opened.
-        let needs_context = stream == RawStream::LEGACY
-            || (stream == RawStream::PER_THREAD && DEVICES_OPEN.load(Relaxed) > 1);
-        let answer = match if needs_context { Err(Code::INVALID_CONTEXT) } else { ask() } {
-            Err(Code::INVALID_CONTEXT) => bound(&self.context, ask),
-            answer => answer,
-        };
-        match answer {
-            Err(Code::CAPTURE_IMPLICIT) => Ok(true),
-            answer => answer.map(|()| status != none),
+        // A default stream's handle means that of the current context.
+        let is_default = stream == RawStream::LEGACY || stream == RawStream::PER_THREAD;
+        self.ask_if_capturing(stream, is_default)
+    }
+
+    fn seems_capturing(&self, stream: RawStream) -> Result<bool, Code> {
+        // With one device open, the current context is trusted to be ours or none.
+        // ORDERING: Relaxed. A thread that bound another heap's context has seen it opened.
+        match DEVICES_OPEN.load(Relaxed) {
+            1 => self.ask_if_capturing(stream, false),
+            _ => self.is_capturing(stream),
         }
     }
 

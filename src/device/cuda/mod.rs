@@ -2,9 +2,12 @@
 
 mod context;
 mod driver;
+mod held;
 mod load;
 mod mapping;
 mod pool;
 
-pub(crate) use driver::{CudaDriver, raw_stream};
+pub(crate) use context::find_device;
+pub(crate) use driver::CudaDriver;
+pub(crate) use held::{HeldStream, raw_stream};
 pub use pool::{DriverPool, DriverPoolStats};

@@ -92,13 +92,24 @@ impl Allocation {
     ) -> Result<(), Code> {
         let tracker = self.tracker(lane);
         if queue.in_scope()
-            && let Some(scope) = &mut *queue.scope.lock()
+            && let (Some(scope), Some(grant)) = (&mut *queue.scope.lock(), &self.grant)
         {
-            scope.note(lane, tracker, access);
+            scope.note(grant, tracker, access);
             return Ok(());
         }
         refuse_unfinished_graph(lane)?;
         tracker.order(queue, access, announced)
+    }
+
+    /// Makes a new block of a private lane part of its capture. Fails if another thread has ended
+    /// the capture, since the graph would overwrite a block that it does not know of.
+    pub(super) fn join_capture(&self, queue: &Queue) -> Result<(), Code> {
+        let Some(grant) = &self.grant else { return Ok(()) };
+        let tracker = self.tracker(&grant.lane);
+        let mut scope = queue.scope.lock();
+        let scope = scope.as_mut().filter(|scope| Arc::ptr_eq(&scope.lane, &grant.lane));
+        // A launch may write here on behalf of the block's earlier owners in the capture.
+        scope.map(|scope| scope.note(grant, tracker, Access::Write)).ok_or(Code::CAPTURING)
     }
 
     /// Blocks until the work that conflicts with `access` has run. For use by the host, or by a

@@ -213,8 +213,7 @@ impl Arena {
     ) -> Result<Allocation, Refusal> {
         let lane = queue.scope.lock().as_ref().map(|scope| Arc::clone(&scope.lane));
         let allocation = self.allocate_from(&lane.ok_or(refused(Code::CAPTURING))?, size, site)?;
-        // A launch may write here on behalf of the block's earlier owners in the capture.
-        allocation.use_on(queue, Access::Write).map_err(refused)?;
+        allocation.join_capture(queue).map_err(refused)?;
         Ok(allocation)
     }
 
@@ -291,7 +290,8 @@ impl Arena {
         site: &'static Location<'static>,
     ) -> Option<Allocation> {
         let mut lenders = self.lanes();
-        lenders.retain(|lane| !lane.is_private && !Arc::ptr_eq(lane, borrower));
+        // A capture cannot wait for another stream, and its free blocks are not free.
+        lenders.retain(|it| !it.is_private && !borrower.is_private && !Arc::ptr_eq(it, borrower));
         lenders.insert(0, Arc::clone(borrower));
         lenders.iter().find_map(|lane| {
             // Failing later would free the block, which wakes this very waiter.

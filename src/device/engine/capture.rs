@@ -1,6 +1,7 @@
 //! The heap's own graph capture, and the memory that a graph keeps.
 
-use super::driver::{Access, Code, RawGraph};
+use super::allocation::Grant;
+use super::driver::{Access, Code, RawGraph, Transfer};
 use super::gpu::Fence;
 use super::lane::Lane;
 use super::queue::Queue;
@@ -8,13 +9,21 @@ use super::tracker::Tracker;
 use crate::sys::sync::Ordering::Relaxed;
 use std::collections::BTreeMap;
 use std::mem;
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 struct Touch {
     tracker: Weak<Tracker>,
     access: Access,
-    /// Keeps a buffer from outside the capture. One from inside may be freed and reused within it.
-    _kept: Option<Arc<Tracker>>,
+    origin: Origin,
+}
+
+enum Origin {
+    /// A block from the capture's own lane, which may be freed and reused within the capture.
+    Inside(Range<usize>),
+    Outside {
+        _kept: Arc<Tracker>,
+    },
 }
 
 /// A capture in progress.
@@ -27,12 +36,16 @@ pub(super) struct Scope {
 }
 
 impl Scope {
-    /// Notes captured work on a block of `lane`. Each launch puts that work in order.
-    pub(super) fn note(&mut self, lane: &Arc<Lane>, tracker: &Arc<Tracker>, access: Access) {
+    /// Notes captured work on a block. Each launch puts that work in order.
+    pub(super) fn note(&mut self, grant: &Grant, tracker: &Arc<Tracker>, access: Access) {
+        let start = grant.block.addr.get();
         let touch = self.touched.entry(Arc::as_ptr(tracker).addr()).or_insert_with(|| Touch {
             tracker: Arc::downgrade(tracker),
             access,
-            _kept: (!Arc::ptr_eq(lane, &self.lane)).then(|| Arc::clone(tracker)),
+            origin: match Arc::ptr_eq(&grant.lane, &self.lane) {
+                true => Origin::Inside(start..start + grant.block.size),
+                false => Origin::Outside { _kept: Arc::clone(tracker) },
+            },
         });
         if access == Access::Write {
             touch.access = access;
@@ -66,10 +79,27 @@ fn end(queue: Arc<Queue>) -> Result<Recording, Code> {
     let Scope { lane, touched, .. } = scope.take().ok_or(Code::CAPTURING)?;
     queue.has_scope.store(false, Relaxed);
     let graph = queue.gpu.call(|driver| driver.end_capture(queue.raw));
+    // Under the lock, which keeps other streams off these blocks.
+    let zeroed = touched.values().try_for_each(|touch| touch.zero_if_new(&queue));
     drop(scope);
     let graph = graph.inspect_err(|_| lane.end_of_graph())?;
     let alive = touched.values().filter_map(|it| Some((it.tracker.upgrade()?, it.access)));
-    Ok(Recording { graph, queue, lane, buffers: alive.collect() })
+    let recording = Recording { graph, queue, lane, buffers: alive.collect() };
+    zeroed.map(|()| recording)
+}
+
+impl Touch {
+    /// A buffer that outlives its capture can be read before any launch has filled it.
+    fn zero_if_new(&self, queue: &Queue) -> Result<(), Code> {
+        match &self.origin {
+            Origin::Inside(span) if self.tracker.strong_count() != 0 => {
+                let zero = Transfer::Zero { to: span.start };
+                // SAFETY: the block is in a lane of this stream, whose memory outlasts its work.
+                queue.gpu.call(|driver| unsafe { driver.transfer(queue.raw, zero, span.len()) })
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Drop for Capture {

@@ -166,6 +166,11 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// Whether work on `stream` would be captured, or would break a capture.
     fn is_capturing(&self, stream: RawStream) -> Result<bool, Code>;
 
+    /// Like `is_capturing` in as few calls as can be, for the check on each allocation.
+    fn seems_capturing(&self, stream: RawStream) -> Result<bool, Code> {
+        self.is_capturing(stream)
+    }
+
     /// Marks the work that is on `stream` now.
     fn record(&self, stream: RawStream) -> Result<RawEvent, Code>;
 

@@ -1,7 +1,7 @@
 //! Freed blocks that another stream's work may still touch.
 
 use super::allocation::Grant;
-use super::tracker::Use;
+use super::tracker::{Poll, Use};
 use crate::layer::Locked;
 use crate::sys::sync::AtomicUsize;
 use crate::sys::sync::Ordering::Relaxed;
@@ -42,8 +42,9 @@ impl Pending {
             return;
         }
         let mut blocks = mem::take(&mut *self.blocks.lock());
+        let mut poll = Poll::new(wait);
         blocks.retain_mut(|(grant, uses)| {
-            uses.retain_mut(|used| !used.is_over(wait));
+            uses.retain_mut(|used| !poll.is_over(used));
             if uses.is_empty() {
                 // SAFETY: the grant is dropped next, and every other stream's work on it has run.
                 unsafe { grant.lane.release(grant.tier, grant.block) };
@@ -51,6 +52,7 @@ impl Pending {
             }
             !uses.is_empty()
         });
-        self.blocks.lock().append(&mut blocks);
+        // The oldest stay first, as they will be the first to finish.
+        self.blocks.lock().splice(..0, blocks);
     }
 }

@@ -69,7 +69,7 @@ impl Queue {
         if self.raw == RawStream::LEGACY {
             return self.gpu.health().map(|()| false);
         }
-        self.gpu.call(|driver| driver.is_capturing(self.raw))
+        self.gpu.call(|driver| driver.seems_capturing(self.raw))
     }
 
     /// A point after all the work that is queued now. Works on any thread, and during the heap's

@@ -30,14 +30,51 @@ impl Use {
     fn fence(&self) -> Result<Arc<Fence>, Code> {
         self.end.clone().map_or_else(|| self.queue.fence(), Ok)
     }
+}
 
-    /// For a buffer that is gone. Whether its work is complete, after waiting for it if told to.
-    pub(super) fn is_over(&mut self, wait: bool) -> bool {
-        self.end = self.fence().ok();
-        self.end.as_ref().is_some_and(|end| match wait {
+/// One look at the uses of buffers that were dropped before it began. It records at most one
+/// event on each stream, and stops asking about a stream at its first unfinished use.
+pub(super) struct Poll {
+    wait: bool,
+    streams: Vec<Progress>,
+}
+
+struct Progress {
+    queue: Arc<Queue>,
+    now: Option<Result<Arc<Fence>, Code>>,
+    passed: Option<Arc<Fence>>,
+    is_behind: bool,
+}
+
+impl Poll {
+    pub(super) fn new(wait: bool) -> Self {
+        Self { wait, streams: Vec::new() }
+    }
+
+    /// Whether the work is complete, after waiting for it if the poll waits.
+    pub(super) fn is_over(&mut self, used: &mut Use) -> bool {
+        let index = self.streams.iter().position(|it| used.is_on(&it.queue)).unwrap_or_else(|| {
+            let queue = Arc::clone(&used.queue);
+            self.streams.push(Progress { queue, now: None, passed: None, is_behind: false });
+            self.streams.len() - 1
+        });
+        let stream = &mut self.streams[index];
+        if used.end.is_none() {
+            used.end = stream.now.get_or_insert_with(|| used.queue.fence()).clone().ok();
+        }
+        let Some(end) = &used.end else { return false };
+        if stream.passed.as_ref().is_some_and(|passed| Arc::ptr_eq(passed, end)) {
+            return true;
+        }
+        let is_over = match self.wait {
             true => end.synchronize().is_ok(),
-            false => end.is_passed() == Ok(true),
-        })
+            false => !stream.is_behind && end.is_passed() == Ok(true),
+        };
+        match is_over {
+            true => stream.passed = Some(Arc::clone(end)),
+            false => stream.is_behind = true,
+        }
+        is_over
     }
 }
 
