@@ -12,6 +12,7 @@ mod settings;
 pub mod source;
 mod stats;
 mod sys;
+pub mod testing;
 
 #[cfg(feature = "cuda")]
 pub use device::DeviceHeap;

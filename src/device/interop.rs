@@ -3,7 +3,7 @@
 use super::cuda::raw_stream;
 use super::engine::allocation::Allocation;
 use super::engine::arena::Arena;
-use super::engine::driver::{Access, Code, RawStream};
+use super::engine::driver::{Access, Code, Driver, RawStream};
 use super::heap::cuda_driver;
 use super::stream::cuda_stream;
 use super::{DeviceBuffer, DeviceView, DeviceViewMut, KernelArg, PinnedBuffer};

@@ -14,6 +14,7 @@ mod report;
 mod slow;
 mod thread;
 mod upkeep;
+pub(crate) mod watch;
 
 use crate::layer::{Limited, PressureGuard};
 use crate::settings::LimitOrigin;

@@ -4,14 +4,21 @@
 //! out of the allocator.
 
 use super::pooled as route;
+use super::watch;
 
 #[inline(never)]
 pub(super) extern "C" fn allocate(size: usize, align: usize) -> *mut u8 {
+    if watch::is_on() {
+        return watch::allocate(size, align, route::allocate);
+    }
     route::allocate(size, align)
 }
 
 #[inline(never)]
 pub(super) extern "C" fn allocate_zeroed(size: usize, align: usize) -> *mut u8 {
+    if watch::is_on() {
+        return watch::allocate(size, align, route::allocate_zeroed);
+    }
     route::allocate_zeroed(size, align)
 }
 
@@ -21,7 +28,12 @@ pub(super) extern "C" fn allocate_zeroed(size: usize, align: usize) -> *mut u8 {
 #[inline(never)]
 pub(super) unsafe extern "C" fn release(block: *mut u8, size: usize, align: usize) {
     // SAFETY: as the caller promises.
-    unsafe { route::release(block, size, align) }
+    unsafe {
+        if watch::is_on() {
+            return watch::release(block, size, align, route::release);
+        }
+        route::release(block, size, align);
+    }
 }
 
 /// # Safety
@@ -36,5 +48,10 @@ pub(super) unsafe extern "C" fn reallocate(
     new_size: usize,
 ) -> *mut u8 {
     // SAFETY: as the caller promises.
-    unsafe { route::reallocate(block, size, align, new_size) }
+    unsafe {
+        if watch::is_on() {
+            return watch::reallocate(block, size, align, new_size, route::reallocate);
+        }
+        route::reallocate(block, size, align, new_size)
+    }
 }

@@ -14,13 +14,27 @@ static NO_CACHE: Cache = Cache::new();
 
 std::thread_local! {
     static CACHE: Cell<&'static Cache> = const { Cell::new(&NO_CACHE) };
+    /// `CACHE`, unless the thread is diverted.
+    static FAST_CACHE: Cell<&'static Cache> = const { Cell::new(&NO_CACHE) };
+    static IS_DIVERTED: Cell<bool> = const { Cell::new(false) };
     static HAS_EXITED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The cache for the fast path. If its gate is open, the calling thread is its owner.
 #[inline(always)]
 pub(super) fn fast_cache() -> &'static Cache {
-    CACHE.get()
+    FAST_CACHE.get()
+}
+
+/// Starts or stops keeping this thread off the fast path.
+pub(super) fn divert(is_diverted: bool) {
+    IS_DIVERTED.set(is_diverted);
+    set_cache(CACHE.get());
+}
+
+fn set_cache(cache: &'static Cache) {
+    CACHE.set(cache);
+    FAST_CACHE.set(if IS_DIVERTED.get() { &NO_CACHE } else { cache });
 }
 
 /// The thread's cache, if it has one already.
@@ -44,7 +58,7 @@ fn attach() -> Option<Owned<'static>> {
         return None;
     }
     let own = HEAP.attach()?;
-    CACHE.set(own.cache());
+    set_cache(own.cache());
     if let Some(hook) = exit_hook {
         hook.arm();
     }
@@ -55,7 +69,7 @@ fn attach() -> Option<Owned<'static>> {
 pub(super) extern "C" fn detach_at_exit(_: *mut c_void) {
     HAS_EXITED.set(true);
     if let Some(own) = existing() {
-        CACHE.set(&NO_CACHE);
+        set_cache(&NO_CACHE);
         // SAFETY: the thread-local was the only lasting copy.
         unsafe { HEAP.detach(own) };
         upkeep::tend();

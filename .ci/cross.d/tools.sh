@@ -1,0 +1,82 @@
+# Installs toolchains and emulators, each only if it is missing. Sourced by .ci/cross.
+
+# The newest Rust for which conda-forge has an aarch64 Linux standard library.
+RUST_VERSION=1.94.0
+PREBUILT_TARGETS=(
+  aarch64-unknown-linux-gnu aarch64-apple-darwin x86_64-pc-windows-msvc wasm32-unknown-unknown
+)
+
+# Puts the cross toolchain first on the PATH.
+need_rust() {
+  local prefix=$CROSS_CACHE/rust packages=(rust rust-src "${PREBUILT_TARGETS[@]/#/rust-std-}")
+  if [ ! -x "$prefix/bin/cargo" ]; then
+    command -v micromamba >/dev/null ||
+      die "micromamba is not on the PATH. It installs Rust $RUST_VERSION and the standard" \
+        "libraries of the other targets from conda-forge. Install it, and run this again."
+    micromamba create -y -q -p "$prefix" -c conda-forge --override-channels \
+      "${packages[@]/%/=$RUST_VERSION}"
+  fi
+  export PATH=$prefix/bin:$PATH
+}
+
+as_root() {
+  if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+need_packages() {
+  command -v apt-get >/dev/null || die "these checks need Debian's packages: $*"
+  local package missing=()
+  for package in "$@"; do
+    dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
+      missing+=("$package")
+  done
+  if [ ${#missing[@]} != 0 ]; then
+    as_root apt-get update
+    as_root env DEBIAN_FRONTEND=noninteractive \
+      apt-get install -y --no-install-recommends "${missing[@]}"
+  fi
+}
+
+# Wine 8 lacks the library from which std takes random numbers, so this builds its one function.
+need_wine() {
+  need_packages wine wine64 mingw-w64-x86-64-dev gcc-mingw-w64-x86-64-win32
+  local shim=$CROSS_CACHE/wine-shim
+  if [ ! -f "$shim/bcryptprimitives.dll" ]; then
+    mkdir -p "$shim"
+    x86_64-w64-mingw32-gcc -shared -o "$shim/bcryptprimitives.dll" -x c - -ladvapi32 <<'C'
+#include <windows.h>
+BOOLEAN NTAPI SystemFunction036(PVOID buffer, ULONG length);
+__declspec(dllexport) BOOL WINAPI ProcessPrng(PBYTE buffer, SIZE_T length) {
+  return SystemFunction036(buffer, (ULONG)length);
+}
+C
+  fi
+  export WINEPREFIX=$CROSS_CACHE/wine WINEPATH=$shim WINEDEBUG=-all WINEDLLOVERRIDES=mscoree,mshtml=
+}
+
+# Debian's LLVM unwinder is built for glibc, and calls one function that musl lacks.
+need_musl() {
+  need_packages musl-tools
+  local folder=$CROSS_CACHE/musl
+  [ ! -f "$folder/libunwind.a" ] || return 0
+  mkdir -p "$folder"
+  (
+    cd "$folder"
+    as_root apt-get update
+    apt-get download libunwind-14-dev
+    dpkg -x libunwind-14-dev*.deb package
+    musl-gcc -c -o fprintf_chk.o -x c - <<'C'
+#include <stdarg.h>
+#include <stdio.h>
+int __fprintf_chk(FILE *file, int level, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  int written = vfprintf(file, format, arguments);
+  va_end(arguments);
+  return written;
+}
+C
+    ar rs package/usr/lib/llvm-14/lib/libunwind.a fprintf_chk.o
+    mv package/usr/lib/llvm-14/lib/libunwind.a .
+  )
+}

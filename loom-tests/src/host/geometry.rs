@@ -1,0 +1,31 @@
+//! A geometry in which two or three blocks fill a slab or a bin. The real file explains each name.
+
+use super::heap::Class;
+
+pub(crate) const UNIT: usize = 64;
+pub(crate) const ORDERS: usize = 1;
+pub(crate) const SMALL_MAX: usize = 32;
+pub(crate) const BITMAP_WORDS: usize = 1;
+pub(crate) const SHARDS: usize = 2;
+pub(crate) const MAP_BITS: [u32; 3] = [1, 2, 2];
+pub(crate) const FIRST_SLAB_RECORDS: u32 = 2;
+
+pub(crate) const SPARE_BYTES: usize = UNIT;
+pub(crate) const UNPUBLISHED_BYTES: usize = 64 * UNIT;
+pub(crate) const POOL_BYTES: usize = UNIT;
+pub(crate) const POOL_LARGEST: usize = UNIT;
+
+pub(crate) const CLASS_COUNT: usize = 2;
+pub(crate) const TINY_CLASSES: usize = 1;
+pub(crate) const CLASSES: [Class; CLASS_COUNT] = {
+    // Four blocks a slab. Threads keep the slab, and it is listed only once two blocks are free.
+    let mut quarters = Class::new(UNIT / 4, 0, 2, true);
+    quarters.listed_at = 2;
+    // Two blocks a slab, and one in a bin.
+    let halves = Class::new(UNIT / 2, 0, 1, false);
+    [quarters, halves]
+};
+
+pub(crate) const fn slab_align(_order: usize) -> usize {
+    UNIT
+}

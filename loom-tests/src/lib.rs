@@ -1,0 +1,30 @@
+//! millpond's own source files, compiled over loom's primitives and a tiny geometry.
+//!
+//! `docs/verification.md` says what is modelled, and how to add a model.
+
+// Under `cfg(test)` the mounted files would bring their unit tests, which need the real `sys`.
+#![cfg(not(test))]
+
+/// Declares modules whose files are millpond's. The models use only a part of each.
+macro_rules! mount {
+    ($($path:literal as $visibility:vis mod $name:ident;)*) => {$(
+        #[allow(dead_code, unused_imports, unexpected_cfgs)]
+        #[path = $path]
+        $visibility mod $name;
+    )*};
+}
+
+mount! {
+    "../../src/layer/mod.rs" as mod layer;
+    "../../src/records/mod.rs" as mod records;
+    "../../src/source/mod.rs" as mod source;
+    "../../src/stats.rs" as mod stats;
+}
+
+mod check;
+mod host;
+mod models;
+mod sys;
+
+pub use check::weakening;
+pub use models::{MODELS, run};

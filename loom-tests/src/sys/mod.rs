@@ -1,0 +1,53 @@
+//! The names of millpond's `sys`, over loom's primitives, model threads and a clock that moves only
+//! while every thread sleeps.
+
+// It offers what the real one does, whether or not a mounted file uses it.
+#![allow(dead_code, unused_imports)]
+
+mod atomics;
+pub(crate) mod sync;
+mod table;
+
+pub(crate) use crate::check::threads::now;
+pub(crate) use table::{Table, Zeroable};
+
+use crate::check::threads;
+use core::ffi::{CStr, c_void};
+
+pub(crate) fn process_id() -> u32 {
+    1
+}
+
+pub(crate) fn current_thread() -> usize {
+    threads::current() + 1
+}
+
+pub(crate) fn kernel_thread_id() -> u32 {
+    current_thread() as u32
+}
+
+pub(crate) fn thread_is_gone(kernel_id: u32) -> bool {
+    threads::has_ended(kernel_id as usize - 1)
+}
+
+pub(crate) fn has_other_threads(_ignored: usize) -> bool {
+    true
+}
+
+pub(crate) enum Stack {
+    Small,
+    Full,
+}
+
+/// # Safety
+///
+/// It must be sound to call `run(argument)` on another thread.
+pub(crate) unsafe fn spawn(
+    _name: &'static CStr,
+    _stack: Stack,
+    run: extern "C" fn(*mut c_void) -> *mut c_void,
+    argument: *mut c_void,
+) -> bool {
+    threads::detach(move || _ = run(argument));
+    true
+}

@@ -1,0 +1,3 @@
+//! One test for each model.
+
+loom_tests::test_every_model!();
