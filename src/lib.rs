@@ -6,8 +6,10 @@
 pub mod device;
 mod host;
 pub mod layer;
+mod observe;
+#[cfg(feature = "profile")]
+pub mod profile;
 mod records;
-#[allow(dead_code, unused_imports)]
 mod settings;
 pub mod source;
 mod stats;
@@ -16,7 +18,8 @@ pub mod testing;
 
 #[cfg(feature = "cuda")]
 pub use device::DeviceHeap;
-pub use host::HostHeap;
+pub use host::{HostHeap, HostReport};
 pub use layer::PressureGuard;
+pub use observe::{metrics, picture, write_picture};
 pub use source::AllocError;
 pub use stats::{Pressure, Stats};

@@ -7,6 +7,7 @@ use core::fmt;
 /// Each figure is read atomically, but not all at the same instant. They are exact once the
 /// heap's threads are quiet, except where a field states a bound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// Allocations served. A reallocation counts as one.
@@ -58,6 +59,7 @@ impl fmt::Display for Stats {
 
 /// How close a heap is to its limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Pressure {
     /// Below the soft threshold, or there is no limit.
     Normal,

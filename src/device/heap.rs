@@ -5,9 +5,10 @@ use super::engine::arena::Arena;
 use super::engine::driver::{Code, Driver, Memory, RawStream};
 use super::engine::gpu::Gpu;
 use super::engine::lane::Lane;
-use super::report::{Report, Survey};
-use super::{Backing, DeviceError, PinnedBuffer, Stream};
-use crate::layer::PressureGuard;
+use super::report::{DeviceReport, Survey};
+use super::{Backing, DeviceError, PinnedBuffer, Stream, simulated};
+use crate::layer::{PressureGuard, Tracker};
+use crate::observe::Points;
 use crate::{Pressure, Stats, settings, sys};
 use cudarc::driver::{CudaContext, CudaStream, ValidAsZeroBits};
 use once_cell::sync::OnceCell;
@@ -103,19 +104,31 @@ impl DeviceHeap {
         driver: &'static dyn Driver,
         backing: Backing,
     ) -> Result<&'static Self, DeviceError> {
+        // It also sees to the output at exit, whatever the global allocator is.
+        crate::host::process::start();
         let settings = settings::get();
         let gpu = &*Box::leak(Box::new(Gpu::new(driver)));
         let [card, pinned] = [Memory::Card, Memory::Pinned]
             .map(|memory| &*Box::leak(Box::new(Arena::new(gpu, memory, backing, settings.retry))));
         card.retry.set_soft_percent(settings.soft_percent);
         card.limited().set_limit(settings.device_limit.map(|limit| limit.resolve(card.capacity)));
+        if settings.tracking {
+            card.tracker.start();
+        }
+        card.note_use();
         let (pinned, legacy) = (pinned.add_host_lane(), card.default_lane(RawStream::LEGACY)?);
         Ok(Box::leak(Box::new(Self { card, pinned, legacy })))
     }
 
     /// The heaps of real devices that are open, with their ordinals.
-    pub(crate) fn opened() -> impl Iterator<Item = (usize, &'static Self)> {
+    fn opened() -> impl Iterator<Item = (usize, &'static Self)> {
         HEAPS.iter().enumerate().filter_map(|(ordinal, heap)| Some((ordinal, *heap.get()?)))
+    }
+
+    /// Visits the heaps of real devices, and then of the latest simulated ones, with their names.
+    pub(crate) fn for_each(mut visit: impl FnMut(&dyn fmt::Display, &'static Self)) {
+        Self::opened().for_each(|(ordinal, heap)| visit(&ordinal, heap));
+        simulated::latest().for_each(|(number, heap)| visit(&format_args!("sim{number}"), heap));
     }
 
     /// The device's legacy default stream.
@@ -211,7 +224,9 @@ impl DeviceHeap {
         if limit.is_some_and(|limit| self.card.limited().held() > limit) {
             self.card.trim();
         }
+        self.card.note_use();
         self.card.retry.wake_waiters();
+        self.card.retry.watch_use();
     }
 
     /// Sets how long a failed request waits for other threads to free memory.
@@ -227,12 +242,30 @@ impl DeviceHeap {
     /// Calls `listener` with the bytes wanted, whenever a request waits or use rises past the
     /// soft threshold, until the guard is dropped. Listeners run on a thread of their own.
     pub fn on_pressure(&self, listener: impl Fn(usize) + Send + Sync + 'static) -> PressureGuard {
-        self.card.retry.on_pressure(listener)
+        let guard = self.card.retry.on_pressure(listener);
+        self.card.retry.watch_use();
+        guard
     }
 
     /// The stats, what is in use and cached by size, and the largest holders.
-    pub fn report(&self) -> impl fmt::Display + use<> {
-        Report { card: self.survey(), pinned: Survey::of(self.pinned.arena) }
+    pub fn report(&self) -> DeviceReport {
+        DeviceReport { card: self.survey(), pinned: Survey::of(self.pinned.arena) }
+    }
+
+    /// The bytes that a buffer of `bytes` gets, and counts for in the stats. `None` on overflow.
+    pub fn granted_size(&self, bytes: usize) -> Option<usize> {
+        if bytes == 0 { Some(0) } else { self.legacy.granted_size(bytes) }
+    }
+
+    /// The record of every buffer on the card.
+    pub fn tracker(&self) -> &Tracker {
+        &self.card.tracker
+    }
+
+    /// The card's use over time, up to now. `None` in a forked child.
+    pub(crate) fn timeline(&self) -> Option<Points> {
+        self.card.note_use();
+        (!self.card.gpu.is_forked()).then(|| self.card.timeline.copy())
     }
 
     /// The card's segments, with their blocks and holders.

@@ -23,7 +23,7 @@ pub use error::DeviceError;
 pub use graph::Graph;
 pub use heap::DeviceHeap;
 pub use pinned::PinnedBuffer;
-pub use report::Holding;
+pub use report::{DeviceReport, Holding};
 pub use shortage::{Cause, OutOfMemory};
 pub use simulated::{SimulatedCounts, SimulatedDevice};
 pub use stream::Stream;

@@ -13,6 +13,7 @@ const HOLDERS_LISTED: usize = 10;
 
 /// The live buffers of one call site or tag.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Holding {
     /// The tag, or else the file and line that allocated them.
@@ -149,6 +150,21 @@ impl Survey {
     }
 }
 
+#[cfg(feature = "serde")]
+impl serde::Serialize for Survey {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        use serde::ser::SerializeStruct;
+        let mut fields = out.serialize_struct("Survey", 6)?;
+        fields.serialize_field("stats", &self.stats)?;
+        fields.serialize_field("segments", &self.segments.len())?;
+        fields.serialize_field("bytes_awaiting_work", &self.pending)?;
+        fields.serialize_field("bytes_kept_by_graphs", &self.kept_by_graphs())?;
+        fields.serialize_field("largest_free_block", &self.largest_gap())?;
+        fields.serialize_field("holders", &self.holders())?;
+        fields.end()
+    }
+}
+
 impl fmt::Display for Survey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.stats)?;
@@ -182,12 +198,15 @@ impl fmt::Display for Survey {
     }
 }
 
-pub(super) struct Report {
+/// What a device heap has in use and cached, and who holds it. It prints as tables.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub struct DeviceReport {
     pub(super) card: Survey,
     pub(super) pinned: Survey,
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for DeviceReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.card)?;
         if self.pinned.stats.max_bytes_held != 0 {

@@ -14,6 +14,7 @@ const HOLDERS_NAMED: usize = 5;
 
 /// What stood in the way of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Cause {
     /// The request and the heap's live buffers together pass the limit.
@@ -30,6 +31,7 @@ pub enum Cause {
 
 /// A refused request, and the heap as it was then.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct OutOfMemory {
     /// What stood in the way.
@@ -53,6 +55,7 @@ pub struct OutOfMemory {
     capacity: Option<usize>,
     kept_by_graphs: usize,
     largest_gap: usize,
+    #[cfg_attr(feature = "serde", serde(skip))]
     could_map: bool,
 }
 

@@ -5,6 +5,23 @@ use super::heap::configured_backing;
 use super::sim::SimDriver;
 use super::{Backing, DeviceHeap, Stream};
 use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// How many of the latest devices the metrics and the picture have.
+const SHOWN: usize = 16;
+
+/// How many devices there have been, and the latest by their number.
+type Latest = (usize, [Option<&'static DeviceHeap>; SHOWN]);
+
+fn lock_latest() -> MutexGuard<'static, Latest> {
+    static LATEST: Mutex<Latest> = Mutex::new((0, [None; SHOWN]));
+    LATEST.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn latest() -> impl Iterator<Item = (usize, &'static DeviceHeap)> {
+    let (count, heaps) = *lock_latest();
+    (count.saturating_sub(SHOWN)..count).filter_map(move |it| Some((it, heaps[it % SHOWN]?)))
+}
 
 /// A GPU that exists only as numbers, to test the handling of memory without one.
 ///
@@ -58,6 +75,9 @@ impl SimulatedDevice {
     pub fn with_backing(capacity: usize, backing: Backing) -> Self {
         let driver = Box::leak(Box::new(SimDriver::new(capacity)));
         let heap = DeviceHeap::leak(driver, backing).expect("a new simulated card has no fault");
+        let (count, heaps) = &mut *lock_latest();
+        heaps[*count % SHOWN] = Some(heap);
+        *count += 1;
         Self { driver, heap }
     }
 

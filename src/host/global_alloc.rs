@@ -2,7 +2,8 @@
 
 use super::geometry::{BINS_BY_SIZE, last_byte};
 use super::heap::{Cache, Owned};
-use super::{HostHeap, homes, slow, thread};
+use super::{HostHeap, homes, slow, thread, watch};
+use crate::sys;
 use core::alloc::{GlobalAlloc, Layout};
 use core::ptr;
 
@@ -16,7 +17,7 @@ fn fast_bins(
     let last = last_byte(size, align);
     // SAFETY: a gate is zero, or the cache is this thread's and the gate is `SMALL_MAX`, which
     // the table covers.
-    (last < cache.gate())
+    (sys::HAS_PAGES && last < cache.gate())
         .then(|| unsafe { (Owned::new(cache), BINS_BY_SIZE.get_unchecked(last / 8)) })
 }
 
@@ -49,7 +50,9 @@ unsafe impl GlobalAlloc for HostHeap {
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         let cache = thread::fast_cache();
-        if let Some((own, bins)) = fast_bins(cache, layout.size(), layout.align()) {
+        if let Some((own, bins)) = fast_bins(cache, layout.size(), layout.align())
+            && !watch::is_marked(block)
+        {
             let bin = bins[usize::from(homes::get(block.addr()) != cache.home())];
             // SAFETY: both columns have bins of the block's class, and the caller gives it up.
             if unsafe { own.push(bin.into(), block.expose_provenance()) } {

@@ -1,26 +1,32 @@
 //! The global allocator: one [`Heap`] over OS pages, and the statics and threads around it.
 
+mod bypass;
 mod density;
 mod geometry;
 mod global_alloc;
 mod heap;
+pub(crate) mod history;
 mod homes;
 mod os_pages;
 mod pooled;
-mod process;
+pub(crate) mod process;
 mod purger;
 mod refusal;
 mod report;
+mod route;
 mod slow;
 mod thread;
 mod upkeep;
 pub(crate) mod watch;
 
-use crate::layer::{Limited, PressureGuard};
+pub use report::HostReport;
+pub(crate) use report::RowSize;
+
+use crate::layer::{Limited, PressureGuard, Tracker};
 use crate::settings::LimitOrigin;
 use crate::stats::{Pressure, Stats};
 use crate::sys;
-use core::fmt::Display;
+use core::alloc::Layout;
 use core::time::Duration;
 use heap::Heap;
 use os_pages::OsPages;
@@ -30,6 +36,13 @@ static HEAP: Heap<OsPages> = Heap::new(
     os_pages::segment_size,
     || sys::has_other_threads(purger::is_running().into()),
 );
+
+/// What an allocation has to hold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Call {
+    Plain,
+    Zeroed,
+}
 
 /// The allocator for host memory. Every value of this type is the same heap.
 ///
@@ -46,9 +59,10 @@ static HEAP: Heap<OsPages> = Heap::new(
 pub struct HostHeap;
 
 impl HostHeap {
-    /// The counters, summed over all threads. Takes no memory and no lock.
+    /// The counters, summed over all threads. Takes no memory, and waits for nobody.
     pub fn stats(&self) -> Stats {
         process::start();
+        history::note();
         HEAP.stats()
     }
 
@@ -59,7 +73,11 @@ impl HostHeap {
 
     /// Gives all free memory back to the OS, that of sleeping threads too. Returns the bytes.
     pub fn trim(&self) -> usize {
-        HEAP.trim(thread::existing())
+        process::start();
+        history::note();
+        let given = HEAP.trim(thread::existing());
+        history::note();
+        given
     }
 
     /// Caps the bytes held, or with `None` lifts the cap. Replaces `MILLPOND_LIMIT`.
@@ -73,6 +91,7 @@ impl HostHeap {
         if limit.is_some_and(|limit| HEAP.limited().held() > limit) {
             self.trim();
         }
+        history::note();
         HEAP.retry().wake_waiters();
         HEAP.retry().watch_use();
     }
@@ -102,7 +121,20 @@ impl HostHeap {
     }
 
     /// What is in use and what is cached now, by size class. Prints as a table.
-    pub fn report(&self) -> impl Display + use<> {
-        report::Report::take()
+    pub fn report(&self) -> HostReport {
+        process::start();
+        HostReport::take()
+    }
+
+    /// The bytes that a block of this layout gets, and counts for in the stats.
+    pub fn granted_size(&self, layout: Layout) -> usize {
+        process::start();
+        route::granted_size(layout.size(), layout.align()).unwrap_or(layout.size())
+    }
+
+    /// The record of every block. While it is on, each call takes its lock.
+    pub fn tracker(&self) -> &'static Tracker {
+        process::start();
+        &watch::TRACKER
     }
 }

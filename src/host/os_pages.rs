@@ -1,9 +1,9 @@
 //! The host's backend: pages from the operating system.
 
 use crate::source::{Addr, AllocError, Block, Host, Paging, Request, Source};
-use crate::sys::memory::{self, HUGE_PAGE};
 use crate::sys::sync::AtomicBool;
 use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::{HUGE_PAGE, memory};
 use core::ptr::NonNull;
 
 /// Asks for a huge page only where all of it is committed, and takes the advice back before any
@@ -18,7 +18,7 @@ fn pointer(addr: usize) -> NonNull<u8> {
     NonNull::new(Addr::<Host>::new(addr).as_ptr()).unwrap_or(NonNull::dangling())
 }
 
-fn refusal(requested: usize) -> AllocError {
+pub(super) fn refusal(requested: usize) -> AllocError {
     match memory::largest_possible_mapping() {
         most if requested > most => AllocError::TooLarge { requested, most },
         _ => AllocError::Exhausted { requested },

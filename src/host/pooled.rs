@@ -2,7 +2,7 @@
 
 use super::geometry::{BINS_BY_SIZE, CLASSES, class_for, last_byte};
 use super::heap::Owned;
-use super::{HEAP, density, homes, refusal, thread, upkeep};
+use super::{Call, HEAP, density, homes, refusal, thread, upkeep};
 use crate::source::{Addr, Block, Host, Request};
 use crate::sys::memory;
 use core::ptr::{self, NonNull};
@@ -15,15 +15,12 @@ const ALONE_FROM: usize = 32 << 20;
 const ZEROED_BY_OS_FROM: usize = 32 << 20;
 
 #[inline]
-pub(super) fn allocate(size: usize, align: usize) -> *mut u8 {
-    obtain(thread::own(), size, align, false).map_or(ptr::null_mut(), |block| block.addr.as_ptr())
-}
-
-#[inline]
-pub(super) fn allocate_zeroed(size: usize, align: usize) -> *mut u8 {
+pub(super) fn allocate(size: usize, align: usize, call: Call) -> *mut u8 {
     let Some(block) = obtain(thread::own(), size, align, false) else { return ptr::null_mut() };
-    // SAFETY: the block is ours, and has at least `size` bytes.
-    unsafe { zero(block.addr.as_ptr(), block.dirty.min(size)) };
+    if call == Call::Zeroed {
+        // SAFETY: the block is ours, and has at least `size` bytes.
+        unsafe { zero(block.addr.as_ptr(), block.dirty.min(size)) };
+    }
     block.addr.as_ptr()
 }
 
@@ -56,7 +53,10 @@ fn obtain(
 ) -> Option<Block<Host>> {
     let result = match class_for(size, align) {
         Some(class) => {
-            HEAP.allocate_small(own, class).map(|addr| Block::new(Addr::new(addr), size))
+            let result = HEAP.allocate_small(own, class);
+            #[cfg(feature = "profile")]
+            super::watch::sampling::silence(own, class);
+            result.map(|addr| Block::new(Addr::new(addr), size))
         }
         None => obtain_large(own, size, align, has_grown),
     };

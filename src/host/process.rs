@@ -1,11 +1,11 @@
 //! Starting the heap, and carrying it across a fork.
 
-use super::{HEAP, refusal, thread, upkeep};
+use super::{HEAP, history, refusal, route, thread, upkeep, watch};
 use crate::layer::Locked;
-use crate::settings;
 use crate::sys::sync::AtomicBool;
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::{self, ExitHook};
+use crate::{observe, settings};
 
 /// Below this a huge page would be most of the heap.
 const DENSE_FROM: usize = 2 << 20;
@@ -15,7 +15,7 @@ static STARTED: spin::Once<Option<ExitHook>> = spin::Once::new();
 
 /// Applies the settings, once. Returns the hook that threads arm, if the OS had one to give.
 #[inline]
-pub(super) fn start() -> Option<ExitHook> {
+pub(crate) fn start() -> Option<ExitHook> {
     STARTED.get().copied().unwrap_or_else(start_slowly)
 }
 
@@ -39,6 +39,14 @@ fn start_slowly() -> Option<ExitHook> {
         }
         HEAP.enter_process(None);
         sys::sync::prepare_heavy_fence();
+        if settings.tracking {
+            watch::TRACKER.start();
+        }
+        observe::start(settings);
+        if route::is_bypassed() {
+            return None;
+        }
+        watch::watch_slow_calls(false);
         ExitHook::new(thread::detach_at_exit)
     })
 }
@@ -60,7 +68,9 @@ extern "C" fn watch_forks() {
 extern "C" fn before_fork() {
     STARTING.hold_for_fork();
     HEAP.retry().hold_for_fork();
+    watch::hold_for_fork();
     upkeep::hold_for_fork();
+    history::TIMELINE.hold_for_fork();
     HEAP.hold_for_fork();
 }
 
@@ -75,7 +85,9 @@ extern "C" fn after_fork_in_child() {
 
 fn release_locks(in_child: bool) {
     HEAP.release_after_fork();
+    history::TIMELINE.release_after_fork();
     upkeep::release_after_fork(in_child);
+    watch::release_after_fork();
     HEAP.retry().release_after_fork(in_child);
     STARTING.release_after_fork();
 }

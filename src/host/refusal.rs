@@ -1,7 +1,7 @@
 //! What happens when a request is refused: a report, and for a panicking thread the end.
 
 use super::HEAP;
-use super::report::Report;
+use super::report::HostReport;
 use crate::layer::{Refusal, Standing, on_listener_thread};
 use crate::settings::{self, LimitOrigin};
 use crate::source::AllocError;
@@ -42,15 +42,22 @@ pub(super) fn standing() -> Standing {
 /// hold std's backtrace lock, which the handler of a failed allocation would wait on for ever.
 #[cold]
 pub(super) fn handle(size: usize, refusal: Refusal) {
-    let is_fatal = std::thread::panicking() && size >> sys::ADDRESS_BITS == 0;
-    if is_fatal || settings::get().refusal_report && is_due() {
-        sys::print_error(format_args!("{}", Message { size, refusal, report: Report::take() }));
+    let is_fatal = std::thread::panicking() && size as u64 >> sys::ADDRESS_BITS == 0;
+    if !is_fatal && !is_due() {
+        return;
+    }
+    super::history::note();
+    let is_printed = is_fatal || settings::get().refusal_report;
+    if is_printed {
+        sys::print_error(format_args!("{}", Message { size, refusal, report: HostReport::take() }));
     }
     if is_fatal {
-        sys::print_error(format_args!(
-            "millpond: aborting, because the refused thread is panicking"
-        ));
-        std::process::abort();
+        sys::abort_with(format_args!("aborting, because the refused thread is panicking"));
+    }
+    // Where the OS itself has no memory, the profiler would find none either.
+    #[cfg(feature = "profile")]
+    if !matches!(refusal.error, AllocError::Exhausted { .. }) {
+        crate::profile::output::after_refusal(is_printed);
     }
 }
 
@@ -64,7 +71,7 @@ fn is_due() -> bool {
 struct Message {
     size: usize,
     refusal: Refusal,
-    report: Report,
+    report: HostReport,
 }
 
 impl fmt::Display for Message {

@@ -6,13 +6,23 @@ use super::heap::ClassUse;
 use crate::stats::{Bytes, Stats};
 use core::fmt;
 
-/// A snapshot of the host heap. Taking and printing it needs no memory.
-#[derive(Debug)]
-pub(crate) struct Report {
+/// What the host heap has in use and cached, by size class. It prints as a table, without taking
+/// any memory.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub struct HostReport {
     pub(crate) stats: Stats,
+    #[cfg_attr(feature = "serde", serde(serialize_with = "used_classes"))]
     pub(crate) classes: [ClassUse; CLASS_COUNT],
+    #[cfg_attr(feature = "serde", serde(rename = "bytes_in_cached_large_blocks"))]
     pub(crate) pooled: usize,
+    #[cfg_attr(feature = "serde", serde(rename = "bytes_in_free_pages"))]
     pub(crate) buffered: usize,
+}
+
+#[cfg(feature = "serde")]
+fn used_classes<S: serde::Serializer>(classes: &[ClassUse], out: S) -> Result<S::Ok, S::Error> {
+    out.collect_seq(classes.iter().filter(|class| class.slab_bytes != 0).collect::<Vec<_>>())
 }
 
 /// The size of the blocks that a row is about.
@@ -28,7 +38,7 @@ pub(crate) struct Row {
     pub(crate) in_use: usize,
 }
 
-impl Report {
+impl HostReport {
     pub(crate) fn take() -> Self {
         Self {
             stats: HEAP.stats(),
@@ -60,12 +70,13 @@ impl fmt::Display for RowSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Class(size) => write!(f, "{size} B"),
+            Self::Large if super::route::is_bypassed() => f.write_str("any size"),
             Self::Large => write!(f, "over {SMALL_MAX} B"),
         }
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for HostReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,

@@ -3,23 +3,22 @@
 //! These are `extern "C"` so that a panic, which would be a bug here, aborts rather than unwinds
 //! out of the allocator.
 
-use super::pooled as route;
-use super::watch;
+use super::{Call, pooled, watch};
 
 #[inline(never)]
 pub(super) extern "C" fn allocate(size: usize, align: usize) -> *mut u8 {
-    if watch::is_on() {
-        return watch::allocate(size, align, route::allocate);
+    match watch::is_on() {
+        true => watch::allocate(size, align, Call::Plain),
+        false => pooled::allocate(size, align, Call::Plain),
     }
-    route::allocate(size, align)
 }
 
 #[inline(never)]
 pub(super) extern "C" fn allocate_zeroed(size: usize, align: usize) -> *mut u8 {
-    if watch::is_on() {
-        return watch::allocate(size, align, route::allocate_zeroed);
+    match watch::is_on() {
+        true => watch::allocate(size, align, Call::Zeroed),
+        false => pooled::allocate(size, align, Call::Zeroed),
     }
-    route::allocate_zeroed(size, align)
 }
 
 /// # Safety
@@ -27,12 +26,12 @@ pub(super) extern "C" fn allocate_zeroed(size: usize, align: usize) -> *mut u8 {
 /// `block` is live, has this size and alignment, and is not used again.
 #[inline(never)]
 pub(super) unsafe extern "C" fn release(block: *mut u8, size: usize, align: usize) {
-    // SAFETY: as the caller promises.
+    // SAFETY: as the caller promises. A block that is not the heap's is always watched.
     unsafe {
-        if watch::is_on() {
-            return watch::release(block, size, align, route::release);
+        match watch::is_on() || watch::is_marked(block) {
+            true => watch::release(block, size, align),
+            false => pooled::release(block, size, align),
         }
-        route::release(block, size, align);
     }
 }
 
@@ -47,11 +46,11 @@ pub(super) unsafe extern "C" fn reallocate(
     align: usize,
     new_size: usize,
 ) -> *mut u8 {
-    // SAFETY: as the caller promises.
+    // SAFETY: as in `release`.
     unsafe {
-        if watch::is_on() {
-            return watch::reallocate(block, size, align, new_size, route::reallocate);
+        match watch::is_on() || watch::is_marked(block) {
+            true => watch::reallocate(block, size, align, new_size),
+            false => pooled::reallocate(block, size, align, new_size),
         }
-        route::reallocate(block, size, align, new_size)
     }
 }

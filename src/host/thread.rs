@@ -4,7 +4,7 @@
 //! life. The cache is given back by a pthread key's destructor, after those of `thread_local!`.
 
 use super::heap::{Cache, Owned};
-use super::{HEAP, process, upkeep};
+use super::{HEAP, process, upkeep, watch};
 use core::cell::Cell;
 use core::ffi::c_void;
 use core::ptr;
@@ -16,7 +16,7 @@ std::thread_local! {
     static CACHE: Cell<&'static Cache> = const { Cell::new(&NO_CACHE) };
     /// `CACHE`, unless the thread is diverted.
     static FAST_CACHE: Cell<&'static Cache> = const { Cell::new(&NO_CACHE) };
-    static IS_DIVERTED: Cell<bool> = const { Cell::new(false) };
+    static DIVERSIONS: Cell<usize> = const { Cell::new(0) };
     static HAS_EXITED: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -26,15 +26,15 @@ pub(super) fn fast_cache() -> &'static Cache {
     FAST_CACHE.get()
 }
 
-/// Starts or stops keeping this thread off the fast path.
-pub(super) fn divert(is_diverted: bool) {
-    IS_DIVERTED.set(is_diverted);
+/// Adds or takes away a reason to keep this thread off the fast path.
+pub(super) fn divert(on: bool) {
+    DIVERSIONS.set(if on { DIVERSIONS.get() + 1 } else { DIVERSIONS.get() - 1 });
     set_cache(CACHE.get());
 }
 
 fn set_cache(cache: &'static Cache) {
     CACHE.set(cache);
-    FAST_CACHE.set(if IS_DIVERTED.get() { &NO_CACHE } else { cache });
+    FAST_CACHE.set(if DIVERSIONS.get() != 0 { &NO_CACHE } else { cache });
 }
 
 /// The thread's cache, if it has one already.
@@ -58,17 +58,23 @@ fn attach() -> Option<Owned<'static>> {
         return None;
     }
     let own = HEAP.attach()?;
+    watch::set_gate_of(own.cache());
+    #[cfg(feature = "profile")]
+    own.cache().ring_alarms();
     set_cache(own.cache());
     if let Some(hook) = exit_hook {
-        hook.arm();
+        hook.arm(ptr::from_ref(own.cache()).cast());
     }
     upkeep::note_thread();
     Some(own)
 }
 
-pub(super) extern "C" fn detach_at_exit(_: *mut c_void) {
+/// `armed` is the thread's cache, where the OS can pass it: macOS has wiped the thread-locals.
+pub(super) extern "C" fn detach_at_exit(armed: *mut c_void) {
     HAS_EXITED.set(true);
-    if let Some(own) = existing() {
+    // SAFETY: `attach` armed the hook with this thread's cache, and it is called once for that.
+    let armed = unsafe { armed.cast::<Cache>().as_ref().map(|cache| Owned::new(cache)) };
+    if let Some(own) = armed.or_else(existing) {
         set_cache(&NO_CACHE);
         // SAFETY: the thread-local was the only lasting copy.
         unsafe { HEAP.detach(own) };

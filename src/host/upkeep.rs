@@ -11,7 +11,7 @@
 
 use super::geometry::{ORDERS, UNIT};
 use super::heap::{Owned, Victims};
-use super::{HEAP, purger, thread};
+use super::{HEAP, history, purger, thread};
 use crate::layer::Locked;
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicBool, AtomicUsize};
@@ -76,6 +76,7 @@ pub(super) fn period() -> Duration {
 #[inline]
 pub(super) fn tend() {
     let (held, cached) = (HEAP.limited().held(), HEAP.buffered().cached_bytes());
+    history::note_if_moved(held);
     if held > GROWTH_MARK.load(Relaxed) {
         decay_with_growth();
     }
@@ -145,10 +146,11 @@ fn growth_step() -> usize {
 
 /// One round. Returns whether any memory went back.
 pub(super) fn decay_with_time(own: Option<Owned<'_>>) -> bool {
-    let mut history = HISTORY.lock();
-    history.last_decay = sys::now();
+    let mut purges = HISTORY.lock();
+    purges.last_decay = sys::now();
     HEAP.reclaim(own, Victims::Idle);
     let given = HEAP.buffered().decay(allowance());
+    history::note();
     if given != 0 {
         BONUS.store(BONUS.load(Relaxed).saturating_sub(given), Relaxed);
         GROWTH_MARK.fetch_min(HEAP.limited().held() + growth_step(), Relaxed);

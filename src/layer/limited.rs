@@ -125,12 +125,12 @@ impl<S> Limited<S> {
         })
     }
 
-    fn refund(&self, bytes: usize) {
+    pub(crate) fn refund(&self, bytes: usize) {
         self.held.fetch_sub(bytes, Relaxed);
     }
 
     /// Runs `obtain` with `bytes` charged, and takes the charge back if it fails.
-    fn charged<T>(
+    pub(crate) fn charged<T>(
         &self,
         bytes: usize,
         obtain: impl FnOnce() -> Result<T, AllocError>,

@@ -1,6 +1,7 @@
 //! The policies that both heaps run, as layers that also compose over a backend of your own.
 //!
 //! ```text
+//! Tracking   optional: each block's id and sizes, exact totals, a log of events
 //! Retry      on failure: trim, tell listeners, wait for frees until a deadline
 //! Pool       lock-free cache of whole blocks, by class
 //! Buffered   best fit, splitting and merging; its records sit in a Locked
@@ -14,14 +15,17 @@ mod limited;
 mod locked;
 mod pool;
 mod retry;
+mod tracking;
 
 pub use buffered::{Buffered, DivisionPlan, PlanError};
 pub use limited::Limited;
 pub(crate) use limited::Standing;
+pub(crate) use locked::Guard;
 pub use locked::Locked;
 pub use pool::{CachedClass, Pool};
 pub use retry::{PressureGuard, Retry};
 pub(crate) use retry::{Refusal, on_listener_thread};
+pub use tracking::{TrackedBlock, TrackedTotals, Tracker, Tracking};
 
 use crate::source::Source;
 

@@ -1,9 +1,12 @@
-//! Storage for the allocator's own records, apart from the blocks and charged to the limit.
+//! Storage for the allocator's own records, apart from the blocks.
 
+mod address_map;
 mod arena;
 mod lazy;
 mod stack;
 
+#[allow(unused_imports, reason = "only some features have a sharded map")]
+pub(crate) use address_map::{AddressMap, ShardedMap};
 pub(crate) use arena::{Arena, Id};
 pub(crate) use lazy::Lazy;
 pub(crate) use stack::{Linked, Stack};

@@ -40,6 +40,9 @@ macro_rules! settings {
             const DEFAULT: Self = Self { $($field: $default,)* };
         }
 
+        /// For systems that can look a name up but not list the environment.
+        const C_NAMES: &[&str] = &[$(concat!("MILLPOND_", $name, "\0"),)*];
+
         const VARIABLES: &[Variable] = &[$(Variable {
             name: $name,
             accepted: $form.accepted,
@@ -117,7 +120,7 @@ pub(crate) fn get() -> &'static Settings {
         let mut settings = Settings::DEFAULT;
         // Whoever starts a set-uid program must not choose the files that it writes.
         if !sys::is_privileged() {
-            sys::for_each_env(|name, value| {
+            sys::for_each_env(C_NAMES, |name, value| {
                 if let Err(complaint) = settings.apply(name, value) {
                     sys::print_error(format_args!("{complaint}"));
                 }

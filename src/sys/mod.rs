@@ -2,22 +2,74 @@
 //!
 //! Nothing here calls the global allocator, unwinds or leaves `errno` changed.
 
-#[path = "linux/mod.rs"]
+#[cfg(all(
+    any(target_os = "linux", target_os = "macos", windows),
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    target_pointer_width = "64",
+    not(miri)
+))]
+#[cfg_attr(unix, path = "unix/mod.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
 mod os;
+#[cfg(not(all(
+    any(target_os = "linux", target_os = "macos", windows),
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    target_pointer_width = "64",
+    not(miri)
+)))]
+#[path = "portable/mod.rs"]
+mod os;
+#[allow(dead_code, reason = "Linux has its own")]
+mod plain_pages;
 mod stderr;
 pub(crate) mod sync;
 mod table;
 
+/// Whether there is a backend for this system. Without one, the system allocator serves.
+pub(crate) use os::HAS_PAGES;
 pub(crate) use os::files::{File, for_each_env};
 pub(crate) use os::memory;
 pub(crate) use os::process::{
-    at_fork, is_privileged, keep_library_loaded, now, physical_memory, process_id, run_at_load,
+    at_exit, at_fork, is_privileged, keep_library_loaded, now, physical_memory, process_id,
 };
 pub(crate) use os::threads::{
-    ExitHook, Stack, current_thread, has_other_threads, kernel_thread_id, spawn, thread_is_gone,
+    ExitHook, current_thread, has_other_threads, kernel_thread_id, spawn, thread_is_gone,
 };
-pub(crate) use stderr::print_error;
+pub(crate) use stderr::{abort_with, print_error};
 pub(crate) use table::{Table, Zeroable};
 
 /// Addresses that the OS hands out fit in this many bits.
 pub(crate) const ADDRESS_BITS: u32 = 48;
+/// The only huge page size that is used. Larger ones, as with 16 and 64 KiB pages, waste too much.
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// How much stack a helper thread gets.
+#[derive(Clone, Copy)]
+pub(crate) enum Stack {
+    /// Enough for the allocator's own code.
+    Small = 256 << 10,
+    /// What Rust gives a thread, for running the program's code.
+    Full = 2 << 20,
+}
+
+/// A kernel may round a range out to whole pages, which would hit a neighbour. An emulator may
+/// accept a range that the real kernel refuses.
+fn require_whole_pages(start: core::ptr::NonNull<u8>, size: usize) {
+    if (start.addr().get() | size) & (memory::page_size() - 1) != 0 {
+        abort_with(format_args!("internal error: {size} bytes at {start:p} are not whole pages"));
+    }
+}
+
+/// Has the loader call an `extern "C" fn()` before the constructors of other Rust code, on the
+/// systems where fork handlers are registered.
+macro_rules! run_at_load {
+    ($function:path) => {
+        #[cfg(all(any(target_os = "linux", target_os = "macos"), not(miri)))]
+        #[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array.00101"))]
+        #[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
+        #[used]
+        static RUN_AT_LOAD: extern "C" fn() = $function;
+    };
+}
+
+pub(crate) use run_at_load;

@@ -11,6 +11,13 @@ pub(crate) fn print_error(message: fmt::Arguments<'_>) {
     buffer.flush();
 }
 
+/// Prints `message` and ends the process, since an allocator may not unwind.
+#[cold]
+pub(crate) fn abort_with(message: fmt::Arguments<'_>) -> ! {
+    print_error(format_args!("millpond: {message}"));
+    std::process::abort()
+}
+
 struct Buffer {
     bytes: [u8; 1024],
     len: usize,

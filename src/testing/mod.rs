@@ -31,6 +31,7 @@ use once_cell::race::OnceBool;
 ///
 /// A reallocation counts as a free of the old size and then an allocation of the new one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Usage {
     /// Allocations served.

@@ -27,7 +27,7 @@ impl Drop for Leave<'_> {
     fn drop(&mut self) {
         INNERMOST.set(self.0.outer);
         if self.0.outer.is_null() {
-            watch::set_for_thread(false);
+            watch::watch_this_thread(false);
         }
     }
 }
@@ -36,7 +36,7 @@ pub(super) fn run<R>(until_refusal: Option<u64>, work: impl FnOnce() -> R) -> (R
     let outer = INNERMOST.get();
     let scope = Scope { usage: Cell::default(), until_refusal: Cell::new(until_refusal), outer };
     if outer.is_null() {
-        watch::set_for_thread(true);
+        watch::watch_this_thread(true);
     }
     let leave = Leave(&scope);
     INNERMOST.set(&raw const scope);

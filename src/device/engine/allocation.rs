@@ -5,7 +5,7 @@ use super::driver::{Access, Code};
 use super::lane::{Lane, Tier};
 use super::ledger::Holder;
 use super::queue::Queue;
-use super::tracker::Tracker;
+use super::uses::Users;
 use crate::source::Block;
 use std::mem;
 use std::sync::{Arc, OnceLock};
@@ -23,17 +23,17 @@ pub(crate) struct Allocation {
     /// `None` for zero bytes.
     grant: Option<Grant>,
     /// Made when the block is first used on a stream other than its lane's, or in a capture.
-    tracker: OnceLock<Arc<Tracker>>,
+    users: OnceLock<Arc<Users>>,
 }
 
 impl Allocation {
     pub(crate) fn empty() -> Self {
-        Self { grant: None, tracker: OnceLock::new() }
+        Self { grant: None, users: OnceLock::new() }
     }
 
     #[inline]
     pub(super) fn new(grant: Grant) -> Self {
-        Self { grant: Some(grant), tracker: OnceLock::new() }
+        Self { grant: Some(grant), users: OnceLock::new() }
     }
 
     /// Zero for zero bytes.
@@ -53,8 +53,8 @@ impl Allocation {
         }
     }
 
-    fn tracker(&self, lane: &Lane) -> &Arc<Tracker> {
-        self.tracker.get_or_init(|| Arc::new(Tracker::new(lane.queue.clone())))
+    fn users(&self, lane: &Lane) -> &Arc<Users> {
+        self.users.get_or_init(|| Arc::new(Users::new(lane.queue.clone())))
     }
 
     /// Call before work on the block is queued on `queue`, the calling thread's stream. A write
@@ -64,7 +64,7 @@ impl Allocation {
         let Some(lane) = self.lane() else { return Ok(()) };
         queue.gpu.health()?;
         let is_home = lane.queue.as_ref().is_some_and(|home| Arc::ptr_eq(home, queue));
-        if is_home && self.tracker.get().is_none() && !queue.in_scope() {
+        if is_home && self.users.get().is_none() && !queue.in_scope() {
             return Ok(());
         }
         self.track(lane, queue, access, false)
@@ -80,7 +80,7 @@ impl Allocation {
         let Some(lane) = self.lane() else { return Ok(()) };
         queue.gpu.health()?;
         self.track(lane, queue, access, true)?;
-        enqueue().inspect(|()| self.tracker(lane).mark_end(queue))
+        enqueue().inspect(|()| self.users(lane).mark_end(queue))
     }
 
     fn track(
@@ -90,26 +90,26 @@ impl Allocation {
         access: Access,
         announced: bool,
     ) -> Result<(), Code> {
-        let tracker = self.tracker(lane);
+        let users = self.users(lane);
         if queue.in_scope()
             && let (Some(scope), Some(grant)) = (&mut *queue.scope.lock(), &self.grant)
         {
-            scope.note(grant, tracker, access);
+            scope.note(grant, users, access);
             return Ok(());
         }
         refuse_unfinished_graph(lane)?;
-        tracker.order(queue, access, announced)
+        users.order(queue, access, announced)
     }
 
     /// Makes a new block of a private lane part of its capture. Fails if another thread has ended
     /// the capture, since the graph would overwrite a block that it does not know of.
     pub(super) fn join_capture(&self, queue: &Queue) -> Result<(), Code> {
         let Some(grant) = &self.grant else { return Ok(()) };
-        let tracker = self.tracker(&grant.lane);
+        let users = self.users(&grant.lane);
         let mut scope = queue.scope.lock();
         let scope = scope.as_mut().filter(|scope| Arc::ptr_eq(&scope.lane, &grant.lane));
         // A launch may write here on behalf of the block's earlier owners in the capture.
-        scope.map(|scope| scope.note(grant, tracker, Access::Write)).ok_or(Code::CAPTURING)
+        scope.map(|scope| scope.note(grant, users, Access::Write)).ok_or(Code::CAPTURING)
     }
 
     /// Blocks until the work that conflicts with `access` has run. For use by the host, or by a
@@ -118,7 +118,7 @@ impl Allocation {
         let Some(lane) = self.lane() else { return Ok(()) };
         lane.arena.gpu.health()?;
         refuse_unfinished_graph(lane)?;
-        self.tracker(lane).settle(access)
+        self.users(lane).settle(access)
     }
 }
 
@@ -135,9 +135,9 @@ impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
         let Some(grant) = self.grant.take() else { return };
-        match self.tracker.take() {
-            tracker if grant.lane.arena.gpu.is_forked() => mem::forget((grant, tracker)),
-            Some(tracker) => tracker.keep(grant),
+        match self.users.take() {
+            users if grant.lane.arena.gpu.is_forked() => mem::forget((grant, users)),
+            Some(users) => users.keep(grant),
             None => grant.lane.arena.free(grant, Vec::new()),
         }
     }

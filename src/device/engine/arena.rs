@@ -8,14 +8,18 @@ use super::lane::{Lane, Tier};
 use super::ledger::{Entry, Holder, Ledger};
 use super::pending::Pending;
 use super::queue::{Queue, this_thread};
-use super::tracker::Use;
-use crate::layer::{Limited, Locked, Refusal, Retry};
+use super::uses::Use;
+use crate::layer::{Limited, Locked, Refusal, Retry, Tracker};
+use crate::observe::Timeline;
 use crate::source::{AllocError, Block, Request, Source, Usage};
 use crate::stats::Stats;
 use std::cell::Cell;
 use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
+
+/// A point of the timeline reads the clock, which costs as much as a warm request.
+const ALLOCATIONS_PER_POINT: u64 = 64;
 
 /// The memory that the lanes share, and how much of it callers have.
 pub(crate) struct Stock {
@@ -60,6 +64,8 @@ pub(crate) struct Arena {
     /// A lane leaves only in `retire_lanes`, so no buffer's drop is ever the lane's too.
     lanes: Locked<Vec<Arc<Lane>>>,
     pending: Pending,
+    pub(crate) tracker: Tracker,
+    pub(crate) timeline: Timeline,
 }
 
 fn refused(code: Code) -> Refusal {
@@ -80,6 +86,8 @@ impl Arena {
             retry: Retry::new(Stock { limited, ledger: Ledger::new() }, wait),
             lanes: Locked::new(Vec::new()),
             pending: Pending::new(),
+            tracker: Tracker::new(|_| ()),
+            timeline: Timeline::new(),
         }
     }
 
@@ -244,6 +252,10 @@ impl Arena {
     ) -> Allocation {
         let (start, size, holder) = (block.addr.get(), block.size, Holder::Site(site));
         let slot = self.ledger().add(Entry { start, size, requested, holder });
+        self.tracker.note_grant(start, requested, size);
+        if self.ledger().allocs().is_multiple_of(ALLOCATIONS_PER_POINT) {
+            self.note_use();
+        }
         Allocation::new(Grant { lane: Arc::clone(lane), tier, block, slot })
     }
 
@@ -274,12 +286,14 @@ impl Arena {
                 }
             }
         };
-        self.retry.persist(size, attempt, || {
+        let result = self.retry.persist(size, attempt, || {
             self.trim();
             if matches!(last_error.get(), Some(AllocError::Exhausted { .. })) {
                 self.gpu.driver.trim_own_pool();
             }
-        })
+        });
+        self.note_use();
+        result
     }
 
     /// Finds room between other lanes' or tiers' live blocks. The block goes back where it was.
@@ -309,6 +323,7 @@ impl Arena {
     /// Takes a block back. `uses` are those on other streams than its lane's.
     #[inline]
     pub(super) fn free(&self, grant: Grant, uses: Vec<Use>) {
+        self.tracker.note_release(grant.block.addr.get());
         self.ledger().remove(grant.slot);
         if uses.is_empty() && !grant.lane.passes_through() {
             // SAFETY: the grant ends here, and no other stream's work is unordered with the lane's.
@@ -328,7 +343,15 @@ impl Arena {
         self.pending.collect(true);
         // Blocks that pass through have reached the driver by now.
         let passed = before.saturating_sub(self.limited().held());
-        passed + self.retire_lanes() + self.lanes().iter().map(|lane| lane.trim()).sum::<usize>()
+        let given =
+            self.retire_lanes() + self.lanes().iter().map(|lane| lane.trim()).sum::<usize>();
+        self.note_use();
+        passed + given
+    }
+
+    #[cold]
+    pub(crate) fn note_use(&self) {
+        self.timeline.note(self.ledger().in_use(), self.limited().held(), self.limited().limit());
     }
 
     pub(crate) fn stats(&self) -> Stats {

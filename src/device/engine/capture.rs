@@ -5,7 +5,7 @@ use super::driver::{Access, Code, RawGraph, Transfer};
 use super::gpu::Fence;
 use super::lane::Lane;
 use super::queue::Queue;
-use super::tracker::Tracker;
+use super::uses::Users;
 use crate::sys::sync::Ordering::Relaxed;
 use std::collections::BTreeMap;
 use std::mem;
@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 struct Touch {
-    tracker: Weak<Tracker>,
+    users: Weak<Users>,
     access: Access,
     origin: Origin,
 }
@@ -22,7 +22,7 @@ enum Origin {
     /// A block from the capture's own lane, which may be freed and reused within the capture.
     Inside(Range<usize>),
     Outside {
-        _kept: Arc<Tracker>,
+        _kept: Arc<Users>,
     },
 }
 
@@ -37,14 +37,14 @@ pub(super) struct Scope {
 
 impl Scope {
     /// Notes captured work on a block. Each launch puts that work in order.
-    pub(super) fn note(&mut self, grant: &Grant, tracker: &Arc<Tracker>, access: Access) {
+    pub(super) fn note(&mut self, grant: &Grant, users: &Arc<Users>, access: Access) {
         let start = grant.block.addr.get();
-        let touch = self.touched.entry(Arc::as_ptr(tracker).addr()).or_insert_with(|| Touch {
-            tracker: Arc::downgrade(tracker),
+        let touch = self.touched.entry(Arc::as_ptr(users).addr()).or_insert_with(|| Touch {
+            users: Arc::downgrade(users),
             access,
             origin: match Arc::ptr_eq(&grant.lane, &self.lane) {
                 true => Origin::Inside(start..start + grant.block.size),
-                false => Origin::Outside { _kept: Arc::clone(tracker) },
+                false => Origin::Outside { _kept: Arc::clone(users) },
             },
         });
         if access == Access::Write {
@@ -83,7 +83,7 @@ fn end(queue: Arc<Queue>) -> Result<Recording, Code> {
     let zeroed = touched.values().try_for_each(|touch| touch.zero_if_new(&queue));
     drop(scope);
     let graph = graph.inspect_err(|_| lane.end_of_graph())?;
-    let alive = touched.values().filter_map(|it| Some((it.tracker.upgrade()?, it.access)));
+    let alive = touched.values().filter_map(|it| Some((it.users.upgrade()?, it.access)));
     let recording = Recording { graph, queue, lane, buffers: alive.collect() };
     zeroed.map(|()| recording)
 }
@@ -92,7 +92,7 @@ impl Touch {
     /// A buffer that outlives its capture can be read before any launch has filled it.
     fn zero_if_new(&self, queue: &Queue) -> Result<(), Code> {
         match &self.origin {
-            Origin::Inside(span) if self.tracker.strong_count() != 0 => {
+            Origin::Inside(span) if self.users.strong_count() != 0 => {
                 let zero = Transfer::Zero { to: span.start };
                 // SAFETY: the block is in a lane of this stream, whose memory outlasts its work.
                 queue.gpu.call(|driver| unsafe { driver.transfer(queue.raw, zero, span.len()) })
@@ -113,7 +113,7 @@ pub(crate) struct Recording {
     graph: RawGraph,
     queue: Arc<Queue>,
     lane: Arc<Lane>,
-    buffers: Vec<(Arc<Tracker>, Access)>,
+    buffers: Vec<(Arc<Users>, Access)>,
 }
 
 impl Recording {
@@ -130,8 +130,8 @@ impl Recording {
         if self.queue.is_capturing()? {
             return Err(Code::CAPTURING);
         }
-        for (tracker, access) in &self.buffers {
-            tracker.order(&self.queue, *access, false)?;
+        for (users, access) in &self.buffers {
+            users.order(&self.queue, *access, false)?;
         }
         // SAFETY: `self` keeps the graph and the heap's memory, and the caller the rest.
         self.queue.gpu.call(|driver| unsafe { driver.launch(self.graph, self.queue.raw) })

@@ -126,6 +126,14 @@ impl Lane {
         }
     }
 
+    pub(crate) fn granted_size(&self, size: usize) -> Option<usize> {
+        match (&self.cache, Tier::of(size)) {
+            (Cache::Tiers { small, .. }, Tier::Small) => small.granted_size(size),
+            (Cache::Tiers { large, .. }, Tier::Large) => large.granted_size(size),
+            (Cache::None(gate), _) => gate.granted_size(size),
+        }
+    }
+
     /// Whether `release` would call the driver.
     #[inline]
     pub(super) fn passes_through(&self) -> bool {

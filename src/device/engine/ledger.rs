@@ -66,7 +66,7 @@ impl Ledger {
         let slots = &mut *self.slots.lock();
         let in_use = self.in_use() + entry.size;
         self.in_use.store(in_use, Relaxed);
-        self.allocs.store(self.allocs.load(Relaxed) + 1, Relaxed);
+        self.allocs.store(self.allocs() + 1, Relaxed);
         self.max_in_use.store(self.max_in_use.load(Relaxed).max(in_use), Relaxed);
         self.max_size.store(self.max_size.load(Relaxed).max(entry.size), Relaxed);
         let slot = slots.vacant.pop().unwrap_or_else(|| {
@@ -97,6 +97,11 @@ impl Ledger {
         self.in_use.load(Relaxed)
     }
 
+    #[inline]
+    pub(super) fn allocs(&self) -> u64 {
+        self.allocs.load(Relaxed)
+    }
+
     /// The blocks in use, in order of address.
     pub(crate) fn entries(&self) -> Vec<Entry> {
         let mut entries: Vec<_> = self.slots.lock().entries.iter().flatten().cloned().collect();
@@ -107,7 +112,7 @@ impl Ledger {
     /// The fields that the ledger knows.
     pub(super) fn stats(&self) -> Stats {
         Stats {
-            num_allocs: self.allocs.load(Relaxed),
+            num_allocs: self.allocs(),
             bytes_in_use: self.in_use(),
             max_bytes_in_use: self.max_in_use.load(Relaxed),
             max_alloc_size: self.max_size.load(Relaxed),

@@ -17,7 +17,7 @@
 //!
 //! # Progress
 //!
-//! Blocking. Locks are taken in the order `collecting`, a layer's own or a tracker's, a queue's
+//! Blocking. Locks are taken in the order `collecting`, a layer's own or a buffer's users', a queue's
 //! `scope`, the lists. The GPU is waited for under none of the locks that a warm request takes.
 
 pub(crate) mod allocation;
@@ -31,4 +31,4 @@ pub(crate) mod lane;
 pub(crate) mod ledger;
 mod pending;
 pub(crate) mod queue;
-mod tracker;
+mod uses;

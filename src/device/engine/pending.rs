@@ -1,7 +1,7 @@
 //! Freed blocks that another stream's work may still touch.
 
 use super::allocation::Grant;
-use super::tracker::{Poll, Use};
+use super::uses::{Poll, Use};
 use crate::layer::Locked;
 use crate::sys::sync::AtomicUsize;
 use crate::sys::sync::Ordering::Relaxed;

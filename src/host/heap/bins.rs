@@ -15,6 +15,8 @@
 //! `pop` and `push` are wait-free.
 
 use crate::host::geometry::{CLASS_COUNT, CLASSES, TINY_CLASSES};
+#[cfg(feature = "profile")]
+use crate::sys::sync::AtomicU32;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicU16, AtomicU64, UnsafeCell, array_of, const_fn, light_fence};
 use core::ops::Range;
@@ -48,13 +50,24 @@ struct Bin {
     word: AtomicU64,
     floor: AtomicU16,
     end: AtomicU16,
-    stolen: AtomicU16,
+    /// The low bits of the count at which the profiler wants to see an allocation.
+    #[cfg(feature = "profile")]
+    alarm: AtomicU32,
+}
+
+#[cfg(feature = "profile")]
+impl Bin {
+    #[inline(always)]
+    fn rings_at(&self, word: u64) -> bool {
+        ((word / ONE_ALLOCATION) as u32).wrapping_sub(self.alarm.load(Relaxed)) as i32 >= 0
+    }
 }
 
 /// All zero until `open`.
 #[repr(C)]
 pub(super) struct Bins {
     bins: [Bin; BIN_COUNT],
+    stolen: [AtomicU16; BIN_COUNT],
     slots: [UnsafeCell<usize>; FIRST_SLOTS[BIN_COUNT] as usize],
 }
 
@@ -69,8 +82,10 @@ impl Bins {
                     word: AtomicU64::new(0),
                     floor: AtomicU16::new(0),
                     end: AtomicU16::new(0),
-                    stolen: AtomicU16::new(0),
+                    #[cfg(feature = "profile")]
+                    alarm: AtomicU32::new(0),
                 }),
+                stolen: array_of!(AtomicU16::new(0)),
                 slots: array_of!(UnsafeCell::new(0)),
             }
         }
@@ -80,23 +95,27 @@ impl Bins {
     pub(super) fn open(&self) {
         for (index, bin) in self.bins.iter().enumerate() {
             bin.floor.store(FIRST_SLOTS[index], Relaxed);
-            bin.stolen.store(FIRST_SLOTS[index], Relaxed);
+            self.stolen[index].store(FIRST_SLOTS[index], Relaxed);
             bin.end.store(FIRST_SLOTS[index + 1], Relaxed);
             bin.word.store(FIRST_SLOTS[index].into(), Release);
         }
     }
 
-    /// Takes the newest block, and counts an allocation.
+    /// Takes the newest block, and counts an allocation. With `HEEDS_ALARM`, not at an alarm.
     ///
     /// # Safety
     ///
     /// The caller is the owner, the bins are open, and `bin` is below `BIN_COUNT`.
     #[inline(always)]
-    pub(super) unsafe fn pop(&self, bin: usize) -> Option<usize> {
+    pub(super) unsafe fn pop<const HEEDS_ALARM: bool>(&self, bin: usize) -> Option<usize> {
         // SAFETY: the caller keeps `bin` in range.
         let bin = unsafe { self.bins.get_unchecked(bin) };
         let before = bin.word.load(Relaxed);
         let after = before.wrapping_add(ONE_ALLOCATION - 1);
+        #[cfg(feature = "profile")]
+        if HEEDS_ALARM && bin.rings_at(after) {
+            return None;
+        }
         bin.word.store(after, Release);
         light_fence();
         if (after as u16) < bin.floor.load(Relaxed) {
@@ -150,7 +169,7 @@ impl Bins {
 
     /// The slots that have blocks. Exact for the owner with the claim.
     pub(super) fn filled(&self, bin: usize) -> Range<usize> {
-        let stolen = usize::from(self.bins[bin].stolen.load(Relaxed));
+        let stolen = usize::from(self.stolen[bin].load(Relaxed));
         // A failing pop leaves the top one too low for a moment.
         stolen..self.top(bin).max(stolen)
     }
@@ -185,7 +204,7 @@ impl Bins {
     /// The second half, after a heavy fence. The blocks in the slots returned are the thief's.
     pub(super) fn steal(&self, bin: usize) -> Range<usize> {
         let slots = self.filled(bin);
-        self.bins[bin].stolen.store(slots.end as u16, Relaxed);
+        self.stolen[bin].store(slots.end as u16, Relaxed);
         slots
     }
 
@@ -198,7 +217,7 @@ impl Bins {
         let before = self.top(bin);
         // SAFETY: as the caller promises, and `filled` gives the slots that still have blocks.
         unsafe { self.keep_only(bin, self.filled(bin)) };
-        self.bins[bin].stolen.store(FIRST_SLOTS[bin], Relaxed);
+        self.stolen[bin].store(FIRST_SLOTS[bin], Relaxed);
         self.bins[bin].floor.store(FIRST_SLOTS[bin], Relaxed);
         before as isize - self.top(bin) as isize
     }
@@ -215,6 +234,9 @@ impl Bins {
     pub(super) fn count_allocation(&self, bin: usize) {
         let word = &self.bins[bin].word;
         word.store(word.load(Relaxed).wrapping_add(ONE_ALLOCATION), Release);
+        // No block was handed out, so none has had its chance to be sampled.
+        #[cfg(feature = "profile")]
+        self.bins[bin].alarm.store(self.bins[bin].alarm.load(Relaxed).wrapping_add(1), Relaxed);
     }
 
     pub(super) fn allocations(&self, bin: usize) -> u64 {
@@ -235,5 +257,21 @@ impl Bins {
     /// A number that almost any pop or push changes.
     pub(super) fn fingerprint(&self) -> u64 {
         self.bins.iter().fold(0, |sum, bin| sum.wrapping_add(bin.word.load(Relaxed)))
+    }
+}
+
+// ORDERING: Relaxed. A thread that starts the profiler may race with the owner over an alarm,
+// which at worst leaves one class of one thread unsampled.
+#[cfg(feature = "profile")]
+impl Bins {
+    /// Whether the last allocation, or an earlier one, has reached the alarm.
+    #[inline]
+    pub(super) fn is_ringing(&self, class: usize) -> bool {
+        self.bins[class].rings_at(self.bins[class].word.load(Relaxed))
+    }
+
+    /// Sets the alarm for `allocations` from now, which are fewer than 2^31.
+    pub(super) fn set_alarm(&self, class: usize, allocations: u64) {
+        self.bins[class].alarm.store((self.allocations(class) + allocations) as u32, Relaxed);
     }
 }

@@ -14,7 +14,7 @@
 
 use super::bins::{BIN_COUNT, Bins, class_of};
 use super::spares::Spares;
-use crate::host::geometry::{CLASS_COUNT, CLASSES, SHARDS};
+use crate::host::geometry::{CLASS_COUNT, CLASSES, SHARDS, SMALL_MAX};
 use crate::records::{Id, Linked};
 use crate::sys::Zeroable;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
@@ -115,6 +115,17 @@ impl Cache {
         self.gate.load(Relaxed)
     }
 
+    /// Opens or closes the fast path. The cache has been set up.
+    pub(crate) fn set_gate(&self, open: bool) {
+        self.gate.store(if open { SMALL_MAX } else { 0 }, Relaxed);
+    }
+
+    /// Sets every class's alarm for its next allocation.
+    #[cfg(feature = "profile")]
+    pub(crate) fn ring_alarms(&self) {
+        (0..CLASS_COUNT).for_each(|class| self.bins.set_alarm(class, 0));
+    }
+
     #[inline(always)]
     pub(crate) fn home(&self) -> u8 {
         self.home.load(Relaxed)
@@ -194,7 +205,7 @@ impl<'a> Owned<'a> {
     #[inline(always)]
     pub(crate) unsafe fn pop(self, class: usize) -> Option<usize> {
         // SAFETY: this is the owner, `attach` opened the bins, and a class is also a bin.
-        unsafe { self.0.bins.pop(class) }
+        unsafe { self.0.bins.pop::<true>(class) }
     }
 
     /// # Safety
@@ -209,6 +220,17 @@ impl<'a> Owned<'a> {
     #[inline(always)]
     pub(crate) fn count_allocation(self, class: usize) {
         self.0.bins.count_allocation(class);
+    }
+
+    #[cfg(feature = "profile")]
+    #[inline]
+    pub(crate) fn is_ringing(self, class: usize) -> bool {
+        self.0.bins.is_ringing(class)
+    }
+
+    #[cfg(feature = "profile")]
+    pub(crate) fn set_alarm(self, class: usize, allocations: u64) {
+        self.0.bins.set_alarm(class, allocations);
     }
 
     pub(super) fn add_moved(self, bytes: isize) {

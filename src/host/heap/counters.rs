@@ -56,6 +56,7 @@ impl Counters {
 
 /// The state of one size class.
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub(crate) struct ClassUse {
     pub(crate) block_size: usize,
     pub(crate) blocks_in_use: usize,
@@ -120,6 +121,11 @@ impl<B: Source<Space = Host>> Heap<B> {
             by_class,
             bytes.min(self.limited().held() as isize).max(0),
         )
+    }
+
+    /// The bytes in use, within the bound of the peak, from one load.
+    pub(crate) fn estimate(&self) -> usize {
+        self.counters.estimate.load(Relaxed).max(0) as usize
     }
 
     pub(crate) fn stats(&self) -> Stats {

@@ -13,7 +13,6 @@
 use super::Heap;
 use super::bins::BIN_COUNT;
 use super::cache::{Cache, Claimant, Owned};
-use crate::host::geometry::SMALL_MAX;
 use crate::records::{Arena, Stack};
 use crate::source::{Host, Source};
 use crate::sys;
@@ -91,6 +90,11 @@ fn set_owner(cache: &Cache, thread: u32) {
 }
 
 impl<B: Source<Space = Host>> Heap<B> {
+    /// Every cache that is set up, owned or not.
+    pub(crate) fn caches(&self) -> impl Iterator<Item = &Cache> {
+        self.caches.iter()
+    }
+
     /// A cache for the calling thread, or `None` if there is no memory for one.
     pub(crate) fn attach(&self) -> Option<Owned<'_>> {
         let caches = &self.caches;
@@ -101,9 +105,8 @@ impl<B: Source<Space = Host>> Heap<B> {
                 None => {
                     let (id, cache) =
                         self.with_room_for_records(|| caches.records.add(self.limited())).ok()?;
-                    // ORDERING: Relaxed, twice. The store of the id publishes both.
+                    // ORDERING: Relaxed. The store of the id publishes it.
                     cache.home.store((id - FIRST_ID) as u8, Relaxed);
-                    cache.gate.store(SMALL_MAX, Relaxed);
                     cache.bins.open();
                     // ORDERING: Release pairs with the Acquire in `Caches::iter`.
                     cache.id.store(id, Release);

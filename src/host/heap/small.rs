@@ -71,8 +71,8 @@ impl<B: Source<Space = Host>> Heap<B> {
             unsafe { bins.keep_only(class, next..end) };
             own.add_moved(((end - next) * shape.size as usize) as isize);
         }
-        // SAFETY: `CLASSES[class]` exists.
-        unsafe { own.pop(class) }.ok_or(AllocError::Unsupported)
+        // SAFETY: this is the owner, and `CLASSES[class]` exists.
+        unsafe { bins.pop::<false>(class) }.ok_or(AllocError::Unsupported)
     }
 
     /// A slab when the thread's own list has none. Its own empty ones come before other threads'
@@ -95,6 +95,11 @@ impl<B: Source<Space = Host>> Heap<B> {
     }
 
     fn hold_new(&self, start: usize, class: usize, shard: usize) -> Result<Held<'_>, AllocError> {
+        #[cfg(feature = "checked")]
+        // SAFETY: the memory is for this slab, and nobody else has it yet.
+        unsafe {
+            crate::host::watch::checked::seal_slab(start, class);
+        }
         let held =
             self.with_room_for_records(|| self.slabs.hold_new(start, class, shard, self.limited()));
         // SAFETY: the memory did not become a slab, so it is still ours.

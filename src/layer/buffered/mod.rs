@@ -101,6 +101,12 @@ impl<S: Source> Buffered<S> {
         self.cached.load(Relaxed)
     }
 
+    /// Whether `addr` lies in one of the segments.
+    #[cfg(feature = "checked")]
+    pub(crate) fn covers(&self, addr: usize) -> bool {
+        self.book.lock().segments().iter().any(|segment| segment.span().contains(&addr))
+    }
+
     /// Releases blocks of one size in one turn of the lock.
     ///
     /// # Safety

@@ -97,9 +97,9 @@ impl State {
     }
 }
 
-pub(super) struct Tracker(Locked<State>);
+pub(super) struct Users(Locked<State>);
 
-impl Tracker {
+impl Users {
     /// `home` has the work of the block's earlier owners, and any of this buffer's so far.
     pub(super) fn new(home: Option<Arc<Queue>>) -> Self {
         let writer = home.map(|queue| Use { queue, end: None, unannounced: true });
@@ -158,13 +158,13 @@ impl Tracker {
         Ok(())
     }
 
-    /// Takes over the block, which is freed when the last graph lets go of the tracker.
+    /// Takes over the block, which is freed when the last graph lets go of this.
     pub(super) fn keep(&self, grant: Grant) {
         self.0.lock().grant = Some(grant);
     }
 }
 
-impl Drop for Tracker {
+impl Drop for Users {
     fn drop(&mut self) {
         let State { writer, readers: mut uses, grant } = mem::take(&mut *self.0.lock());
         let Some(grant) = grant else { return };

@@ -1,17 +1,11 @@
-//! Starting, watching, fencing and parking threads.
+//! Watching, fencing and parking threads.
 
-use super::files::File;
-use super::{errno, keeping_errno};
-use core::ffi::{CStr, c_void};
+use crate::sys::os::files::File;
+use crate::sys::os::{errno, keeping_errno};
+use core::ffi::CStr;
 use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 use core::{mem, ptr};
-
-/// A number, never zero, that no other running thread has. A forked child's thread keeps it.
-pub(crate) fn current_thread() -> usize {
-    // SAFETY: `pthread_self` has no preconditions.
-    unsafe { libc::pthread_self() as usize }
-}
 
 /// The id that [`thread_is_gone`] takes. It changes in a forked child.
 pub(crate) fn kernel_thread_id() -> u32 {
@@ -41,66 +35,12 @@ pub(crate) fn has_other_threads(ignored: usize) -> bool {
     count().is_none_or(|count| count > ignored + 1)
 }
 
-/// Runs a function as a thread ends, after its `thread_local!` destructors.
-#[derive(Clone, Copy)]
-pub(crate) struct ExitHook(libc::pthread_key_t);
-
-impl ExitHook {
-    pub(crate) fn new(at_exit: extern "C" fn(*mut c_void)) -> Option<Self> {
-        let mut key = 0;
-        // SAFETY: `key` is writable, and `keep_library_loaded` keeps `at_exit` callable.
-        (unsafe { libc::pthread_key_create(&mut key, Some(at_exit)) } == 0).then_some(Self(key))
-    }
-
-    /// Asks for the call on this thread. One that is past its last round of destructors gets none.
-    pub(crate) fn arm(self) {
-        // SAFETY: the key is never deleted, and its value is never read through.
-        keeping_errno(|| unsafe { libc::pthread_setspecific(self.0, ptr::dangling()) });
-    }
-}
-
-/// How much stack a helper thread gets.
-#[derive(Clone, Copy)]
-pub(crate) enum Stack {
-    /// Enough for the allocator's own code.
-    Small = 256 << 10,
-    /// What Rust gives a thread, for running the program's code.
-    Full = 2 << 20,
-}
-
-/// Starts a detached thread that handles no signals, without calling the global allocator.
-///
 /// # Safety
 ///
-/// It must be sound to call `run(argument)` on another thread.
-pub(crate) unsafe fn spawn(
-    name: &'static CStr,
-    stack: Stack,
-    run: extern "C" fn(*mut c_void) -> *mut c_void,
-    argument: *mut c_void,
-) -> bool {
-    // SAFETY: each C structure is initialised by its own function before use, and the caller
-    // vouches for `run`. The thread is named before it is detached, while its handle is valid.
-    keeping_errno(|| unsafe {
-        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let (mut attributes, mut thread) = (mem::zeroed(), mem::zeroed());
-        libc::pthread_attr_init(&mut attributes);
-        libc::pthread_attr_setstacksize(&mut attributes, stack as usize);
-        let mut error = libc::pthread_create(&mut thread, &attributes, run, argument);
-        if error == libc::EINVAL {
-            // The program's thread-locals do not fit that stack.
-            error = libc::pthread_create(&mut thread, ptr::null(), run, argument);
-        }
-        libc::pthread_attr_destroy(&mut attributes);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        if error == 0 {
-            libc::pthread_setname_np(thread, name.as_ptr());
-            libc::pthread_detach(thread);
-        }
-        error == 0
-    })
+/// `thread` has been neither joined nor detached.
+pub(crate) unsafe fn name_thread(thread: libc::pthread_t, name: &CStr) {
+    // SAFETY: the handle is valid, and the name ends in a NUL.
+    unsafe { libc::pthread_setname_np(thread, name.as_ptr()) };
 }
 
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {

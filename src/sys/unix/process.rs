@@ -1,8 +1,11 @@
 //! The clock, the machine, and the life of the process.
 
 use super::keeping_errno;
+use super::kernel::{memory_and_swap, place_in_program};
 use core::mem;
 use core::time::Duration;
+
+pub(crate) use super::kernel::is_privileged;
 
 /// Time since some fixed moment. It never goes back.
 pub(crate) fn now() -> Duration {
@@ -20,29 +23,20 @@ pub(crate) fn process_id() -> u32 {
     unsafe { libc::getpid() as u32 }
 }
 
-/// Whether the program has more rights than whoever set its environment, as under set-uid.
-pub(crate) fn is_privileged() -> bool {
-    // SAFETY: `getauxval` has no preconditions.
-    keeping_errno(|| unsafe { libc::getauxval(libc::AT_SECURE) }) != 0
-}
-
 pub(crate) fn physical_memory() -> Option<usize> {
     memory_and_swap().map(|(memory, _)| memory)
-}
-
-pub(super) fn memory_and_swap() -> Option<(usize, usize)> {
-    // SAFETY: a `sysinfo` is plain integers.
-    let mut info: libc::sysinfo = unsafe { mem::zeroed() };
-    // SAFETY: the kernel writes one `sysinfo`.
-    let failed = keeping_errno(|| unsafe { libc::sysinfo(&mut info) });
-    let bytes = |units| (units as usize).saturating_mul(info.mem_unit as usize);
-    (failed == 0).then(|| (bytes(info.totalram), bytes(info.totalswap)))
 }
 
 /// Registers handlers that run before a fork, and after it in the parent and in the child.
 pub(crate) fn at_fork(before: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) {
     // SAFETY: the C library drops the handlers if the library that holds them is unloaded.
     keeping_errno(|| unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) });
+}
+
+/// Has `exit` call `handler`.
+pub(crate) fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: `keep_library_loaded` keeps the handler callable.
+    keeping_errno(|| unsafe { libc::atexit(handler) });
 }
 
 /// If this code is in a shared library, makes `dlclose` leave it loaded. Thread destructors and
@@ -57,8 +51,7 @@ pub(crate) fn keep_library_loaded() {
     };
     keeping_errno(|| {
         let Some(ours) = object_at(keep_library_loaded as *const () as usize) else { return };
-        // SAFETY: `getauxval` has no preconditions.
-        let program = object_at(unsafe { libc::getauxval(libc::AT_PHDR) } as usize);
+        let program = object_at(place_in_program());
         if program.is_none_or(|program| program.dli_fbase != ours.dli_fbase) {
             let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
             // SAFETY: the name is the loader's own, and NOLOAD runs no new code.
@@ -66,14 +59,3 @@ pub(crate) fn keep_library_loaded() {
         }
     });
 }
-
-/// Has the loader call an `extern "C" fn()` before the constructors of other Rust code.
-macro_rules! run_at_load {
-    ($function:path) => {
-        #[used]
-        #[unsafe(link_section = ".init_array.00101")]
-        static RUN_AT_LOAD: extern "C" fn() = $function;
-    };
-}
-
-pub(crate) use run_at_load;

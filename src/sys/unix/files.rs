@@ -1,7 +1,7 @@
 //! Files, stderr and the environment, without buffers of our own.
 
 use super::{errno, keeping_errno};
-use core::ffi::{CStr, c_char, c_int};
+use core::ffi::{CStr, c_int};
 
 /// A file that is open for reading.
 pub(crate) struct File(c_int);
@@ -52,14 +52,11 @@ fn uninterrupted(mut transfer: impl FnMut() -> isize) -> Option<usize> {
 }
 
 /// Calls `visit` with the name and the value of each environment variable.
-pub(crate) fn for_each_env(mut visit: impl FnMut(&[u8], &[u8])) {
-    unsafe extern "C" {
-        static mut environ: *const *const c_char;
-    }
-    // SAFETY: `environ` is null or a null-ended array of C strings. Whoever changes the
+pub(crate) fn for_each_env(_known: &[&str], mut visit: impl FnMut(&[u8], &[u8])) {
+    // SAFETY: the environment is null or a null-ended array of C strings. Whoever changes the
     // environment must rule out concurrent readers, as `std::env::set_var` requires.
     unsafe {
-        let mut entry = environ;
+        let mut entry = super::kernel::environment();
         while !entry.is_null() && !(*entry).is_null() {
             let text = CStr::from_ptr(*entry).to_bytes();
             if let Some(at) = text.iter().position(|&byte| byte == b'=') {

@@ -1,0 +1,107 @@
+//! The heaps as one HTML page, with inline SVG, no script and no network use.
+
+mod classes;
+#[cfg(feature = "profile")]
+mod flame;
+mod over_time;
+#[cfg(feature = "cuda")]
+mod segments;
+
+use super::timeline::Points;
+use crate::host::history::TIMELINE;
+use crate::stats::Bytes;
+use crate::{HostHeap, HostReport, Stats};
+use core::fmt::{self, Display, Formatter, Write};
+use std::io;
+use std::path::Path;
+
+/// The width of every drawing, in its own units.
+const WIDTH: f64 = 1000.0;
+
+/// A self-contained HTML page of the host heap and every device heap: use over time against the
+/// limit, use by size class, the profile's flame graph, and each device's segments.
+pub fn picture() -> String {
+    Page::with(HostHeap.report()).to_string()
+}
+
+/// Writes [`picture`] to a file.
+pub fn write_picture(path: impl AsRef<Path>) -> io::Result<()> {
+    super::replace_file(path.as_ref(), picture().as_bytes())
+}
+
+/// Outside text, such as a tag or a symbol, made safe for an element or an attribute.
+#[allow(dead_code, reason = "only a profile and a device have outside text")]
+struct Text<'a>(&'a str);
+
+impl Display for Text<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|letter| match letter {
+            '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", u32::from(letter)),
+            _ if letter.is_control() => write!(f, "{}", letter.escape_default()),
+            _ => f.write_char(letter),
+        })
+    }
+}
+
+/// A hue that depends only on `name`, so that it has the same colour wherever it appears.
+#[allow(dead_code, reason = "as for `Text`")]
+fn hue_of(name: &str, hues: u32) -> u32 {
+    name.bytes().fold(7, |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(16_777_619)) % hues
+}
+
+/// What has to be read of the host before drawing, which allocates, changes it.
+pub(super) struct Page {
+    host: HostReport,
+    points: Points,
+}
+
+impl Page {
+    pub(super) fn with(host: HostReport) -> Self {
+        TIMELINE.note(host.stats.bytes_in_use, host.stats.bytes_held, host.stats.bytes_limit);
+        Self { host, points: TIMELINE.copy() }
+    }
+}
+
+impl Display for Page {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}<h2>Host heap</h2>", include_str!("head.html"))?;
+        write_figures(f, &self.host.stats)?;
+        over_time::draw(f, self.points.all())?;
+        classes::draw(f, &self.host)?;
+        #[cfg(feature = "profile")]
+        if let Ok(snapshot) = crate::profile::snapshot() {
+            flame::draw(f, &snapshot)?;
+        }
+        #[cfg(feature = "cuda")]
+        {
+            let mut result = Ok(());
+            crate::DeviceHeap::for_each(|name, heap| {
+                result = result.and_then(|()| {
+                    let (survey, points) = (heap.survey(), heap.timeline());
+                    write!(f, "<h2>Device {name}</h2>")?;
+                    write_figures(f, &survey.stats)?;
+                    points.iter().try_for_each(|points| over_time::draw(f, points.all()))?;
+                    segments::draw(f, &survey)
+                });
+            });
+            result?;
+        }
+        f.write_str("</body></html>\n")
+    }
+}
+
+fn write_figures(f: &mut Formatter<'_>, stats: &Stats) -> fmt::Result {
+    let limit = stats.bytes_limit.map(Bytes);
+    let figures: [(&str, &dyn Display); 7] = [
+        ("in use", &Bytes(stats.bytes_in_use)),
+        ("held", &Bytes(stats.bytes_held)),
+        ("peak held", &Bytes(stats.max_bytes_held)),
+        ("limit", limit.as_ref().map_or(&"none", |limit| limit)),
+        ("allocations", &stats.num_allocs),
+        ("retries", &stats.num_retries),
+        ("refusals", &stats.num_failures),
+    ];
+    f.write_str("<dl>")?;
+    figures.iter().try_for_each(|(name, value)| write!(f, "<div><dt>{name}<dd>{value}</div>"))?;
+    f.write_str("</dl>\n")
+}

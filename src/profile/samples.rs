@@ -1,0 +1,161 @@
+//! The blocks that a free has to tell the profiler of, and the stacks behind the samples.
+//!
+//! # Invariants
+//!
+//! 1. A page's count in `MARKS` is not zero while `MARKED` has a block that starts in it, so such
+//!    a block's free leaves the fast path. A count that reaches its most stays there.
+//! 2. No stack is walked, and nothing is allocated, under a lock.
+//!
+//! # Progress
+//!
+//! Blocking, for the length of a table operation.
+
+use super::stacks::{StackId, Stacks};
+use super::walk;
+use crate::host::watch;
+use crate::layer::Locked;
+use crate::records::{AddressMap, ShardedMap};
+use crate::sys::Zeroable;
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicU8, AtomicU64};
+
+/// With the default interval, these stand for 512 GiB.
+const MOST_PER_SHARD: usize = 1 << 16;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Marked {
+    Sample {
+        run: u32,
+        stack: StackId,
+        size: usize,
+        blocks_meant: f64,
+    },
+    /// The profiler's own, from the system allocator.
+    Scratch {
+        size: usize,
+    },
+}
+
+/// A [`Marked`] as plain numbers. Run zero is scratch.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Entry {
+    pub(super) run: u32,
+    pub(super) stack: StackId,
+    pub(super) size: usize,
+    pub(super) blocks_meant: f64,
+}
+
+// SAFETY: every field is a number.
+unsafe impl Zeroable for Entry {}
+
+impl From<Entry> for Marked {
+    fn from(Entry { run, stack, size, blocks_meant }: Entry) -> Self {
+        if run == 0 {
+            Self::Scratch { size }
+        } else {
+            Self::Sample { run, stack, size, blocks_meant }
+        }
+    }
+}
+
+static MARKED: ShardedMap<Entry> = ShardedMap::new();
+/// By page, wrapping at 4 GiB. Written under the lock of the page's shard.
+// ORDERING: Relaxed throughout. Whoever frees a block comes after the call that marked it.
+static MARKS: [AtomicU8; 1 << 20] = [const { AtomicU8::new(0) }; _];
+static STACKS: Locked<Stacks> = Locked::new(Stacks::new(0, 0));
+/// The run's number above its interval, or zero while sampling is off. Written under `STACKS`.
+// ORDERING: Relaxed throughout. A stale value takes or misses one sample.
+static RUN: AtomicU64 = AtomicU64::new(0);
+
+#[inline(always)]
+fn mark_of(addr: usize) -> &'static AtomicU8 {
+    &MARKS[addr as u32 as usize >> 12]
+}
+
+/// `false` if the block is certainly neither sampled nor scratch.
+#[inline(always)]
+pub(crate) fn is_marked(addr: usize) -> bool {
+    mark_of(addr).load(Relaxed) != 0
+}
+
+/// The number of the run and its interval in bytes, while sampling is on.
+pub(crate) fn current_run() -> Option<(u32, usize)> {
+    let run = RUN.load(Relaxed);
+    (run != 0).then_some(((run >> 32) as u32, run as u32 as usize))
+}
+
+pub(crate) fn start(interval: u32) {
+    let mut stacks = STACKS.lock();
+    if RUN.load(Relaxed) == 0 {
+        watch::watch_slow_calls(true);
+    }
+    *stacks = Stacks::new(stacks.run % u32::MAX + 1, interval);
+    RUN.store(u64::from(stacks.run) << 32 | u64::from(interval), Relaxed);
+    drop(stacks);
+    watch::sampling::ring_all_alarms();
+}
+
+pub(super) fn stop() {
+    let _stacks = STACKS.lock();
+    if RUN.swap(0, Relaxed) != 0 {
+        watch::watch_slow_calls(false);
+    }
+}
+
+/// Records a block that the calling thread was just granted, which stands for `blocks_meant`.
+pub(crate) fn add(addr: usize, size: usize, blocks_meant: f64) {
+    walk::with_stack(|frames| {
+        let mut stacks = STACKS.lock();
+        let (run, stack) = (stacks.run, stacks.count(frames, size, blocks_meant));
+        let has_room = MARKED.lock(addr).len() < MOST_PER_SHARD;
+        if !(has_room && put(addr, Marked::Sample { run, stack, size, blocks_meant })) {
+            stacks.dropped += 1;
+        }
+    });
+}
+
+/// `false` if the OS has no memory for the entry.
+pub(crate) fn put(addr: usize, marked: Marked) -> bool {
+    let entry = match marked {
+        Marked::Sample { run, stack, size, blocks_meant } => {
+            Entry { run, stack, size, blocks_meant }
+        }
+        Marked::Scratch { size } => Entry { size, ..Entry::default() },
+    };
+    let mut shard = MARKED.lock(addr);
+    let is_in = shard.insert(addr, entry);
+    mark_of(addr).store(mark_of(addr).load(Relaxed).saturating_add(is_in.into()), Relaxed);
+    is_in
+}
+
+pub(crate) fn get(addr: usize) -> Option<Marked> {
+    MARKED.lock(addr).get(addr).map(Marked::from)
+}
+
+#[inline]
+pub(crate) fn take(addr: usize) -> Option<Marked> {
+    let mut shard = is_marked(addr).then(|| MARKED.lock(addr))?;
+    let (entry, count) = (shard.remove(addr)?, mark_of(addr).load(Relaxed));
+    mark_of(addr).store(count - u8::from(count != u8::MAX), Relaxed);
+    Some(entry.into())
+}
+
+/// A copy of the stacks, and of each shard. `None` if the OS has no memory for them.
+pub(super) fn copy() -> Option<(Stacks, [AddressMap<Entry>; 16])> {
+    let stacks = STACKS.lock();
+    let mut copies = [const { AddressMap::new() }; _];
+    for (copy, shard) in copies.iter_mut().zip(MARKED.each()) {
+        *copy = shard.try_clone()?;
+    }
+    Some((stacks.try_clone()?, copies))
+}
+
+pub(crate) fn hold_for_fork() {
+    STACKS.hold_for_fork();
+    MARKED.hold_for_fork();
+}
+
+pub(crate) fn release_after_fork() {
+    MARKED.release_after_fork();
+    STACKS.release_after_fork();
+}

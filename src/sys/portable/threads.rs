@@ -1,0 +1,91 @@
+//! Threads and waits. A wait polls, since std's locks allocate on some systems.
+
+use super::process::{now, sleep};
+use crate::sys::Stack;
+use core::ffi::{CStr, c_void};
+use core::ptr;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU32};
+use core::time::Duration;
+
+const FIRST_PAUSE: Duration = Duration::from_micros(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(10);
+
+/// A number, never zero, that no other running thread has.
+pub(crate) fn current_thread() -> usize {
+    std::thread_local!(static PLACE: u8 = const { 0 });
+    PLACE.with(|place| ptr::from_ref(place).addr())
+}
+
+/// No thread has a cache here, so none needs an id.
+pub(crate) fn kernel_thread_id() -> u32 {
+    0
+}
+
+pub(crate) fn thread_is_gone(_kernel_id: u32) -> bool {
+    false
+}
+
+/// `true` unless the target has no threads.
+pub(crate) fn has_other_threads(_ignored: usize) -> bool {
+    !cfg!(all(target_family = "wasm", not(target_feature = "atomics")))
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum ExitHook {}
+
+impl ExitHook {
+    pub(crate) fn new(_at_exit: extern "C" fn(*mut c_void)) -> Option<Self> {
+        None
+    }
+
+    pub(crate) fn arm(self, _value: *const c_void) {
+        match self {}
+    }
+}
+
+/// Starts a detached thread. Unlike the other systems' it allocates, so it never tries again after
+/// a failure: that later call would come from inside an allocation.
+///
+/// # Safety
+///
+/// It must be sound to call `run(argument)` on another thread.
+pub(crate) unsafe fn spawn(
+    name: &'static CStr,
+    stack: Stack,
+    run: extern "C" fn(*mut c_void) -> *mut c_void,
+    argument: *mut c_void,
+) -> bool {
+    // ORDERING: Relaxed throughout. A hint.
+    static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+    if HAS_FAILED.load(Relaxed) {
+        return false;
+    }
+    let argument = argument.expose_provenance();
+    let thread = std::thread::Builder::new().name(name.to_string_lossy().into_owned());
+    let work = move || _ = run(ptr::with_exposed_provenance_mut(argument));
+    let started = thread.stack_size(stack as usize).spawn(work).is_ok();
+    HAS_FAILED.fetch_or(!started, Relaxed);
+    started
+}
+
+pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
+    let (deadline, mut pause) =
+        (now().saturating_add(timeout.unwrap_or(Duration::MAX)), FIRST_PAUSE);
+    // ORDERING: Relaxed. Like a futex it orders nothing, and the caller looks again.
+    while word.load(Relaxed) == expected && now() < deadline {
+        sleep(pause.min(deadline.saturating_sub(now())));
+        pause = (2 * pause).min(LONGEST_PAUSE);
+    }
+}
+
+/// Whoever wakes has changed the word, which the poll sees.
+pub(crate) fn futex_wake(_word: &AtomicU32, _count: i32) {}
+
+pub(crate) fn register_for_fences() -> bool {
+    false
+}
+
+pub(crate) fn fence_all_threads() -> bool {
+    false
+}

@@ -1,0 +1,115 @@
+//! Starting, watching, fencing and parking threads.
+
+use super::{api, keeping_error};
+use crate::sys::Stack;
+use core::ffi::{CStr, c_void};
+use core::ptr;
+use core::sync::atomic::AtomicU32;
+use core::time::Duration;
+
+/// A number, never zero, that no other running thread has.
+pub(crate) fn current_thread() -> usize {
+    kernel_thread_id() as usize
+}
+
+pub(crate) fn kernel_thread_id() -> u32 {
+    api::GetCurrentThreadId()
+}
+
+/// `true` only if this process certainly has no such thread.
+pub(crate) fn thread_is_gone(kernel_id: u32) -> bool {
+    const SYNCHRONIZE: u32 = 0x10_0000;
+    const NO_SUCH_ID: u32 = 87;
+    keeping_error(|| {
+        let thread = api::OpenThread(SYNCHRONIZE, 0, kernel_id);
+        if thread.is_null() {
+            return api::GetLastError() == NO_SUCH_ID;
+        }
+        // SAFETY: the handle is ours, and this is its only close.
+        unsafe {
+            let has_ended = api::WaitForSingleObject(thread, 0) == 0;
+            api::CloseHandle(thread);
+            has_ended
+        }
+    })
+}
+
+/// The loader has threads of its own in every process, so a count would say nothing.
+pub(crate) fn has_other_threads(_ignored: usize) -> bool {
+    true
+}
+
+static AT_EXIT: spin::Once<extern "C" fn(*mut c_void)> = spin::Once::new();
+
+/// Runs a function as a thread ends. A process has one.
+#[derive(Clone, Copy)]
+pub(crate) struct ExitHook(u32);
+
+impl ExitHook {
+    pub(crate) fn new(at_exit: extern "C" fn(*mut c_void)) -> Option<Self> {
+        // A fiber's slot may end on any thread. When the process ends, the other threads are
+        // already dead, perhaps with locks held.
+        extern "system" fn slot_ends(thread: *mut c_void) {
+            if thread.addr() == current_thread() && api::RtlDllShutdownInProgress() == 0 {
+                AT_EXIT.get().inspect(|at_exit| at_exit(ptr::null_mut()));
+            }
+        }
+        AT_EXIT.call_once(|| at_exit);
+        // SAFETY: `keep_library_loaded` keeps the function callable.
+        let index = keeping_error(|| unsafe { api::FlsAlloc(slot_ends) });
+        (index != u32::MAX).then_some(Self(index))
+    }
+
+    /// Asks for the call on this thread. It gets null, since a fiber can outlive `_value`.
+    pub(crate) fn arm(self, _value: *const c_void) {
+        let thread = ptr::without_provenance(current_thread());
+        // SAFETY: the index is never freed, and its value is never read through.
+        keeping_error(|| unsafe { api::FlsSetValue(self.0, thread) });
+    }
+}
+
+/// Starts a detached thread without calling the global allocator.
+///
+/// # Safety
+///
+/// It must be sound to call `run(argument)` on another thread.
+pub(crate) unsafe fn spawn(
+    _name: &'static CStr,
+    stack: Stack,
+    run: extern "C" fn(*mut c_void) -> *mut c_void,
+    argument: *mut c_void,
+) -> bool {
+    const SIZE_IS_RESERVED: u32 = 0x1_0000;
+    let (stack, no_id) = (stack as usize, ptr::null_mut());
+    // SAFETY: the caller vouches for `run`, and the handle is closed once.
+    keeping_error(|| unsafe {
+        let thread = api::CreateThread(ptr::null(), stack, run, argument, SIZE_IS_RESERVED, no_id);
+        if !thread.is_null() {
+            api::CloseHandle(thread);
+        }
+        !thread.is_null()
+    })
+}
+
+pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
+    let rounded_up = |time: Duration| time.as_micros().div_ceil(1000).min(i32::MAX as u128) as u32;
+    let millis = timeout.map_or(api::INFINITE, rounded_up);
+    // SAFETY: both words have four bytes, and outlive the call.
+    keeping_error(|| unsafe { api::WaitOnAddress(word.as_ptr(), &expected, 4, millis) });
+}
+
+pub(crate) fn futex_wake(word: &AtomicU32, count: i32) {
+    match count {
+        1 => api::WakeByAddressSingle(word.as_ptr()),
+        _ => api::WakeByAddressAll(word.as_ptr()),
+    }
+}
+
+pub(crate) fn register_for_fences() -> bool {
+    true
+}
+
+pub(crate) fn fence_all_threads() -> bool {
+    api::FlushProcessWriteBuffers();
+    true
+}
