@@ -61,12 +61,16 @@ impl<V: Zeroable + Copy> AddressMap<V> {
         self.position(addr).map(|index| self.slots[index].value)
     }
 
+    /// Grows the table if one more entry would crowd it. `false` if the OS has no memory for that.
+    pub(crate) fn make_room(&mut self) -> bool {
+        self.len < self.slots.len() / 4 * 3 || self.resize(2 * self.slots.len())
+    }
+
     /// Adds or replaces an entry. `false` if the OS has no memory for it.
     #[must_use]
     pub(crate) fn insert(&mut self, addr: usize, value: V) -> bool {
-        let slots = self.slots.len();
         // A table that cannot grow may fill further, as long as a probe can end.
-        if self.len >= slots / 4 * 3 && !self.resize(2 * slots) && self.len + 1 >= slots {
+        if !self.make_room() && self.len + 1 >= self.slots.len() {
             return false;
         }
         let index = self.probe(!addr);
@@ -159,7 +163,7 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         let (mut map, mut tree) = (AddressMap::new(), BTreeMap::new());
         for inserts_in_100 in [90, 1, 60, 0] {
-            for step in 0..40_000 {
+            for step in 0..40_000_i64 {
                 let addr = rng.usize(..5000) * 4096;
                 if rng.u32(..100) < inserts_in_100 {
                     assert!(map.insert(addr, step));

@@ -25,6 +25,28 @@ impl Block {
         Self::adopt(unsafe { HEAP.alloc(layout) }, layout, None)
     }
 
+    /// A block with every byte written.
+    pub fn filled(size: usize) -> Self {
+        let mut block =
+            Self::try_new(size, 8).unwrap_or_else(|| panic!("{size} bytes were refused"));
+        block.fill(size as u8 | 1);
+        block
+    }
+
+    /// Written blocks that add up to `total` bytes.
+    pub fn many(size: usize, total: usize) -> Vec<Self> {
+        (0..total / size).map(|_| Self::filled(size)).collect()
+    }
+
+    /// Adds written blocks until one is refused. `blocks` has room for them.
+    pub fn exhaust(size: usize, blocks: &mut Vec<Self>) {
+        while let Some(mut block) = Self::try_new(size, 8) {
+            assert!(blocks.len() < blocks.capacity(), "nothing was refused");
+            block.fill(7);
+            blocks.push(block);
+        }
+    }
+
     pub fn try_zeroed(size: usize, align: usize) -> Option<Self> {
         let layout = layout(size, align);
         // SAFETY: the size is not zero.

@@ -6,30 +6,43 @@ use std::process::{Command, ExitCode, ExitStatus, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, thread};
+use tempfile::TempDir;
 
 /// Tells a child which case to run.
 const CASE_VARIABLE: &str = "HOST_TEST_CASE";
 /// A command, such as an emulator, through which children are started.
 const RUNNER_VARIABLE: &str = "HOST_TEST_RUNNER";
-/// A case that takes this long has hung.
-const HANG: Duration = Duration::from_secs(300);
+/// A case that is silent for this long has hung.
+const HANG: Duration = Duration::from_secs(150);
 
 pub struct Case {
     name: String,
     body: Box<dyn Fn() + Send>,
     variables: Vec<(&'static str, &'static str)>,
     judge: fn(&Outcome),
+    is_skipped: bool,
 }
 
 pub struct Outcome {
     pub status: ExitStatus,
     /// Both stdout and stderr.
     pub output: String,
+    /// The child's working directory, which started empty.
+    pub folder: TempDir,
 }
 
 impl Outcome {
     pub fn assert_success(&self) {
         assert!(self.status.success(), "the case failed");
+    }
+
+    #[track_caller]
+    pub fn assert_says(&self, words: &[&str]) {
+        words.iter().for_each(|word| assert!(self.output.contains(word), "it lacks {word:?}"));
+    }
+
+    pub fn assert_abort(&self) {
+        assert!(!self.status.success() && self.status.code() != Some(101), "it did not abort");
     }
 }
 
@@ -41,6 +54,7 @@ pub fn case(body: impl Fn() + Send + 'static) -> Case {
         body: Box::new(body),
         variables: Vec::new(),
         judge: Outcome::assert_success,
+        is_skipped: false,
     }
 }
 
@@ -51,9 +65,29 @@ impl Case {
         self
     }
 
+    pub fn judged(self, judge: fn(&Outcome)) -> Self {
+        Self { judge, ..self }
+    }
+
+    pub fn only_if(self, condition: bool) -> Self {
+        Self { is_skipped: self.is_skipped || !condition, ..self }
+    }
+
+    /// For what only the heap's own backend does, and a pass-through does not.
+    pub fn pooled(self) -> Self {
+        self.only_if(crate::HEAP.granted_size(std::alloc::Layout::new::<u8>()) != 1)
+    }
+
+    /// For what an emulator or a sanitizer distorts, such as resident memory.
+    pub fn native(self) -> Self {
+        self.only_if(env::var_os(RUNNER_VARIABLE).is_none())
+    }
+
     fn run_in_child(&self) -> io::Result<Outcome> {
         let (mut reader, writer) = io::pipe()?;
+        let folder = tempfile::tempdir()?;
         let mut child = this_program()?
+            .current_dir(&folder)
             .env(CASE_VARIABLE, &self.name)
             .envs(self.variables.iter().copied())
             .stdin(Stdio::null())
@@ -78,15 +112,18 @@ impl Case {
                 }
             }
         }
-        Ok(Outcome { status: child.wait()?, output: String::from_utf8_lossy(&output).into_owned() })
+        let output = String::from_utf8_lossy(&output).into_owned();
+        Ok(Outcome { status: child.wait()?, output, folder })
     }
 
     fn into_trial(self) -> Trial {
-        Trial::test(self.name.clone(), move || {
+        let is_skipped = self.is_skipped;
+        let trial = Trial::test(self.name.clone(), move || {
             let outcome = self.run_in_child()?;
             std::panic::catch_unwind(|| (self.judge)(&outcome))
                 .map_err(|_| format!("{}\n{}", outcome.status, outcome.output).into())
-        })
+        });
+        trial.with_ignored_flag(is_skipped)
     }
 }
 
@@ -103,6 +140,18 @@ fn this_program() -> io::Result<Command> {
         }
     }
     Ok(command)
+}
+
+/// The case that this process runs. It can be asked before `main`.
+pub fn current_case() -> String {
+    env::var(CASE_VARIABLE).unwrap_or_default()
+}
+
+/// Waits for something that has to happen. The harness ends a wait that hangs.
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    while !condition() {
+        thread::sleep(Duration::from_millis(2));
+    }
 }
 
 pub fn run(mut cases: impl Iterator<Item = Case>) -> ExitCode {

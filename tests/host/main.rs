@@ -4,8 +4,28 @@
 //! `--list` work as with the standard harness.
 
 mod block;
+mod calls;
+#[cfg(feature = "checked")]
+mod checked;
+mod counters;
+#[cfg(target_os = "linux")]
+mod footprint;
+#[cfg(target_os = "linux")]
+mod fork;
 mod harness;
+mod lifecycle;
+mod limit;
+mod listeners;
+#[cfg(target_os = "linux")]
+mod os;
+mod output;
+#[cfg(feature = "profile")]
+mod profile;
+mod refusal;
+#[cfg(target_os = "linux")]
+mod soak;
 mod stress;
+mod tracking;
 
 #[global_allocator]
 static HEAP: millpond::HostHeap = millpond::HostHeap;
@@ -14,6 +34,26 @@ const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
 fn main() -> std::process::ExitCode {
-    let cases = [stress::cases()];
+    let cases = [
+        calls::cases(),
+        #[cfg(feature = "checked")]
+        checked::cases(),
+        counters::cases(),
+        #[cfg(target_os = "linux")]
+        footprint::cases(),
+        #[cfg(target_os = "linux")]
+        fork::cases(),
+        lifecycle::cases(),
+        limit::cases(),
+        listeners::cases(),
+        output::cases(),
+        #[cfg(feature = "profile")]
+        profile::cases(),
+        refusal::cases(),
+        #[cfg(target_os = "linux")]
+        soak::cases(),
+        stress::cases(),
+        tracking::cases(),
+    ];
     harness::run(cases.into_iter().flatten())
 }

@@ -18,6 +18,11 @@ pub fn cases() -> Vec<Case> {
         case(threads_against_a_shadow_map),
         case(threads_trade_blocks),
         case(threads_trade_blocks).env("MILLPOND_PURGE_DELAY", "0"),
+        case(threads_trade_blocks).env("MILLPOND_BYPASS", "1"),
+        case(threads_trade_blocks).env("MILLPOND_TRACKING", "1"),
+        case(threads_trade_blocks)
+            .env("MILLPOND_PROFILE", "heap")
+            .only_if(cfg!(feature = "profile")),
         case(threads_trade_blocks_while_one_trims),
         case(threads_trade_blocks_at_the_limit).env("MILLPOND_REFUSAL_REPORT", "off"),
     ]

@@ -158,8 +158,11 @@ pub(super) unsafe fn reallocate(
                 return moved;
             }
             moved
-        } else {
+        } else if has_seal(size, align) || LIVE.each().all(|mut live| live.make_room()) {
+            // A move cannot be undone, so there has to be room wherever the block lands.
             route::reallocate(block, size, align, new_size)
+        } else {
+            ptr::null_mut()
         }
     };
     let (live, size) = if moved.is_null() { (block, size) } else { (moved, new_size) };

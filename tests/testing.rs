@@ -1,8 +1,13 @@
+//! `millpond::testing`, under the standard harness and its parallel threads.
+
 use millpond::testing::{Budget, assert_at_most, fail_after, measure};
 use std::hint::black_box;
 use std::panic::{UnwindSafe, catch_unwind};
 use std::sync::Barrier;
 use std::thread;
+
+#[global_allocator]
+static HEAP: millpond::HostHeap = millpond::HostHeap;
 
 fn bytes(size: usize) -> Vec<u8> {
     black_box(Vec::with_capacity(size))

@@ -1,0 +1,118 @@
+//! Resident memory, as the kernel counts it.
+
+use crate::block::Block;
+use crate::harness::{Case, case, wait_until};
+use crate::limit::fill_to;
+use crate::os::{self, resident};
+use crate::{HEAP, KIB, MIB};
+use std::sync::Barrier;
+use std::thread;
+use std::time::Duration;
+
+pub fn cases() -> Vec<Case> {
+    let cases = [
+        case(a_zeroed_block_is_not_touched),
+        case(a_large_block_grows_without_a_copy),
+        case(the_limit_bounds_it).env("MILLPOND_REFUSAL_REPORT", "0"),
+        case(a_threaded_spike_goes_back_by_itself),
+        case(one_thread_gives_back_as_it_frees),
+        case(the_purging_thread_can_be_turned_off).env("MILLPOND_PURGE_THREAD", "off"),
+        case(survivors_pin_little).only_if(!cfg!(feature = "checked")),
+        case(locked_pages_are_not_taken_for_zero),
+        case(the_os_refuses_and_the_heap_goes_on),
+    ];
+    cases.map(|case| case.pooled().native()).into()
+}
+
+fn a_zeroed_block_is_not_touched() {
+    let _blocks = [8, 4096, 4 * MIB].map(|align| Block::try_zeroed(256 * MIB, align).unwrap());
+    assert!(resident() < 16 * MIB, "{}", resident());
+}
+
+fn a_large_block_grows_without_a_copy() {
+    let mut block = Block::filled(64 * MIB);
+    HEAP.set_limit(Some(136 * MIB));
+    assert!(block.try_resize(128 * MIB));
+    assert!(block.try_resize(MIB) && HEAP.trim() != 0 && resident() < 8 * MIB);
+}
+
+fn the_limit_bounds_it() {
+    for size in [1000, 20 * KIB, MIB + 1, 17 * MIB] {
+        let mut blocks = fill_to(256 * MIB, size);
+        // Holes in huge pages, which other sizes then have to do without.
+        let mut keeps = [true, false, false].into_iter().cycle();
+        blocks.retain(|_| keeps.next().unwrap());
+        Block::exhaust(size * 3 / 2, &mut blocks);
+        let at_the_limit = resident();
+        drop(blocks);
+        let table = if cfg!(feature = "checked") { 16 * MIB } else { 0 };
+        assert!(at_the_limit <= 258 * MIB + table, "{at_the_limit} with blocks of {size}");
+    }
+}
+
+fn a_threaded_spike_goes_back_by_itself() {
+    let step = &*Box::leak(Box::new(Barrier::new(4)));
+    for size in [300, 4 * KIB, 100 * KIB] {
+        thread::spawn(move || {
+            (Block::many(size, 64 * MIB), step.wait()).0.clear();
+            step.wait();
+            thread::park();
+        });
+    }
+    step.wait();
+    step.wait();
+    wait_until(|| resident() < 16 * MIB);
+    assert!(HEAP.stats().max_bytes_held >= 192 * MIB);
+}
+
+fn one_thread_gives_back_as_it_frees() {
+    drop(Block::many(2 * KIB, 400 * MIB));
+    assert!(resident() < 96 * MIB && os::threads() == 1, "{}", resident());
+}
+
+fn the_purging_thread_can_be_turned_off() {
+    thread::spawn(|| drop(Block::many(2 * KIB, 400 * MIB))).join().unwrap();
+    wait_until(|| os::threads() == 1);
+    assert!(resident() < 96 * MIB, "{}", resident());
+}
+
+fn survivors_pin_little() {
+    const PHASE: usize = 32 * MIB;
+    let mut rng = fastrand::Rng::with_seed(3);
+    let (mut lasting, mut passing) = (Vec::with_capacity(4 * KIB), Vec::with_capacity(PHASE / 32));
+    let lists = HEAP.stats().bytes_held;
+    for size in (5..=12).map(|bits| 1 << bits) {
+        for _ in 0..PHASE / size {
+            if rng.u32(..1000) == 0 { &mut lasting } else { &mut passing }
+                .push(Block::filled(size));
+        }
+        passing.clear();
+    }
+    let peak = HEAP.stats().max_bytes_held - lists;
+    assert!(peak <= PHASE * 8 / 5, "{peak}");
+}
+
+fn locked_pages_are_not_taken_for_zero() {
+    let (block, _keeps_the_segment) = (Block::filled(4 * MIB), Block::filled(MIB));
+    let locked = block.span().start + MIB;
+    // SAFETY: locking changes no contents.
+    assert_eq!(unsafe { libc::mlock(locked as *const _, 32 * KIB) }, 0);
+    drop(block);
+    HEAP.trim();
+    let again = [(); 3].map(|()| Block::try_zeroed(4 * MIB, 8).unwrap());
+    assert!(again.iter().any(|block| block.span().contains(&locked)));
+    again.iter().for_each(Block::check);
+}
+
+fn the_os_refuses_and_the_heap_goes_on() {
+    let mut blocks = Vec::with_capacity(128 * KIB);
+    os::cap_address_space(os::address_space() + 128 * MIB);
+    // No other thread could free anything, so nothing waits.
+    HEAP.set_retry(Duration::MAX);
+    for size in [MIB, 2 * KIB, 30 * MIB] {
+        Block::exhaust(size, &mut blocks);
+        let obtained = blocks.drain(..).map(|block| block.check()).count() * size;
+        assert!(obtained >= 110 * MIB, "{obtained} in blocks of {size}");
+    }
+    assert!(HEAP.stats().num_failures > 0);
+}

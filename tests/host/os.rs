@@ -1,0 +1,31 @@
+//! What Linux says about this process. Asking takes no memory from the heap.
+
+use std::fs::File;
+use std::io::Read;
+
+fn status(field: &str) -> usize {
+    let mut text = [0; 4096];
+    let len = File::open("/proc/self/status").unwrap().read(&mut text).unwrap();
+    let (_, rest) = str::from_utf8(&text[..len]).unwrap().split_once(field).unwrap();
+    rest.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// Without the program's own code, which is large in a debug build.
+pub fn resident() -> usize {
+    status("RssAnon:") << 10
+}
+
+pub fn address_space() -> usize {
+    status("VmSize:") << 10
+}
+
+pub fn threads() -> usize {
+    status("Threads:")
+}
+
+/// As `ulimit -v` does.
+pub fn cap_address_space(bytes: usize) {
+    let limit = libc::rlimit { rlim_cur: bytes as _, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: the kernel reads one `rlimit`.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
+}

@@ -1,0 +1,71 @@
+//! The report of a refusal, and panics on a full heap.
+
+use crate::block::Block;
+use crate::harness::{Case, case};
+use crate::limit::fill_to;
+use crate::{HEAP, KIB, MIB};
+use std::panic::catch_unwind;
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case(refused_three_times).env("MILLPOND_LIMIT", "32MiB").pooled().judged(|outcome| {
+            outcome.assert_success();
+            outcome.assert_says(&[
+                "millpond: refused 2048 bytes after waiting",
+                "the heap is at its limit",
+                "32.0 MiB (MILLPOND_LIMIT)",
+                "in use",
+                "held",
+                "in blocks of 2048 B",
+            ]);
+            assert_eq!(outcome.output.matches("millpond: refused").count(), 1);
+        }),
+        case(refused_three_times)
+            .env("MILLPOND_LIMIT", "32MiB")
+            .env("MILLPOND_REFUSAL_REPORT", "0")
+            .judged(|outcome| assert!(outcome.status.success() && outcome.output.is_empty())),
+        case(an_infallible_request_is_refused).env("RUST_BACKTRACE", "1").judged(|outcome| {
+            outcome.assert_abort();
+            outcome.assert_says(&["(set_limit)", "memory allocation of"]);
+        }),
+        case(a_panic_on_a_full_heap).env("RUST_BACKTRACE", "1").judged(|outcome| {
+            outcome.assert_success();
+            outcome.assert_says(&["full at 16", "stack backtrace:"]);
+        }),
+        case(a_panic_past_its_overdraft).judged(|outcome| {
+            outcome.assert_abort();
+            outcome.assert_says(&["millpond: refused", "the refused thread is panicking"]);
+        }),
+    ]
+}
+
+fn refused_three_times() {
+    let mut blocks = Vec::with_capacity(16 * KIB);
+    HEAP.set_retry(std::time::Duration::ZERO);
+    (0..3).for_each(|_| Block::exhaust(2 * KIB, &mut blocks));
+    let allocations = HEAP.stats().num_allocs;
+    drop(blocks);
+    assert_eq!((HEAP.stats().num_failures, HEAP.stats().num_allocs), (3, allocations));
+}
+
+fn an_infallible_request_is_refused() {
+    let _blocks = fill_to(16 * MIB, 2 * KIB);
+    std::hint::black_box(vec![1_u8; 4 * MIB]);
+}
+
+fn a_panic_on_a_full_heap() {
+    let blocks = fill_to(16 * MIB, 2 * KIB);
+    let outcome = catch_unwind(|| panic!("full at {}", std::hint::black_box(16)));
+    // The overdraft has ended with the panic.
+    let is_refused = Block::try_new(MIB, 8).is_none();
+    HEAP.set_limit(None);
+    drop(blocks);
+    assert!(outcome.is_err() && is_refused && HEAP.stats().max_bytes_held <= 80 * MIB);
+}
+
+fn a_panic_past_its_overdraft() {
+    std::panic::set_hook(Box::new(|_| drop(Block::many(MIB, 100 * MIB))));
+    HEAP.set_retry(std::time::Duration::ZERO);
+    HEAP.set_limit(Some(16 * MIB));
+    panic!();
+}
