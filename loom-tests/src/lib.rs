@@ -8,7 +8,7 @@
 /// Declares modules whose files are millpond's. The models use only a part of each.
 macro_rules! mount {
     ($($path:literal as $visibility:vis mod $name:ident;)*) => {$(
-        #[allow(dead_code, unused_imports, unexpected_cfgs)]
+        #[allow(dead_code, unused_imports)]
         #[path = $path]
         $visibility mod $name;
     )*};
@@ -22,9 +22,23 @@ mount! {
 }
 
 mod check;
+mod device;
 mod host;
 mod models;
 mod sys;
+
+/// The real timeline is only a report, and its lock is only ever tried.
+mod observe {
+    pub(crate) struct Timeline;
+
+    impl Timeline {
+        pub(crate) fn new() -> Self {
+            Self
+        }
+
+        pub(crate) fn note(&self, _in_use: usize, _held: usize, _limit: Option<usize>) {}
+    }
+}
 
 pub use check::weakening;
 pub use models::{MODELS, run};

@@ -58,6 +58,10 @@ impl Block {
         Some(Self { start: NonNull::new(start)?, layout, contents })
     }
 
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
     pub fn span(&self) -> Range<usize> {
         self.start.addr().get()..self.start.addr().get() + self.layout.size()
     }

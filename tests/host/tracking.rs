@@ -37,7 +37,10 @@ fn it_starts_with_blocks_live_and_is_exact() {
     drop(Block::filled(9));
 
     let block = tracker.block(small.span().start).unwrap();
-    assert_eq!((block.id, block.requested, block.granted), (1, 17, granted(17)));
+    assert_eq!(
+        (block.id, block.requested, block.granted),
+        (1, 17, HEAP.granted_size(small.layout()))
+    );
     let totals = tracker.totals();
     assert_eq!((totals.num_allocs, totals.num_frees, totals.live_requested), (4, 2, 17 + 30 * KIB));
     assert_eq!(totals.total_requested, (17 + MIB + 1 + 61 + 30 * KIB) as u64);

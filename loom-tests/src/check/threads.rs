@@ -4,7 +4,7 @@
 //! and one in which every thread sleeps with no time-out fails.
 
 use core::cell::{Cell, RefCell};
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use core::time::Duration;
 use loom::sync::atomic::AtomicBool;
 use loom::thread::{self, JoinHandle, Thread};
@@ -36,6 +36,9 @@ struct World {
     stops: Rc<[AtomicBool]>,
     now: Duration,
     heavy_fences_are_over: bool,
+    fences: Option<Rc<AtomicBool>>,
+    /// The threads of which a model has asked whether they have ended.
+    asked_about: Vec<usize>,
 }
 
 std::thread_local! {
@@ -69,7 +72,7 @@ impl World {
 
 pub(super) fn run_main(model: impl FnOnce()) {
     let stops = (0..MOST_THREADS).map(|_| AtomicBool::new(false)).collect();
-    WORLD.set(World { stops, ..World::default() });
+    WORLD.set(World { stops, fences: Some(Rc::new(AtomicBool::new(false))), ..World::default() });
     UNJOINED.set(0);
     // SAFETY: the thread is joined at once.
     unsafe { start(Box::new(model)) }.1.join().unwrap();
@@ -124,7 +127,12 @@ pub(crate) fn is_alone() -> bool {
 
 /// Like the kernel's answer, `true` comes after everything that the thread did.
 pub(crate) fn has_ended(index: usize) -> bool {
+    WORLD.with_borrow_mut(|world| world.asked_about.push(index));
     stops()[index].load(Acquire)
+}
+
+pub(crate) fn was_asked_about(index: usize) -> bool {
+    WORLD.with_borrow(|world| world.asked_about.contains(&index))
 }
 
 pub(crate) fn now() -> Duration {
@@ -176,6 +184,12 @@ fn stops() -> Rc<[AtomicBool]> {
 /// Promises that no heavy fence is to come, so that light fences order nothing, as on a processor.
 pub(crate) fn end_heavy_fences() {
     WORLD.with_borrow_mut(|world| world.heavy_fences_are_over = true);
+}
+
+/// Orders the caller after every earlier such call. Unlike loom's fence, it does not turn the
+/// caller's other accesses into acquires and releases, just as a compiler fence does not.
+pub(crate) fn meet_fences() {
+    WORLD.with_borrow(|world| world.fences.clone()).inspect(|it| _ = it.swap(false, AcqRel));
 }
 
 pub(crate) fn may_fence_all() -> bool {

@@ -32,18 +32,20 @@ pub(crate) fn fence(ordering: Ordering) {
     }
 }
 
-/// A full fence for as long as a heavy one may still come, and after that nothing.
+/// For as long as a heavy fence may still come, each light one is either before it or after it.
 #[track_caller]
 pub(crate) fn light_fence() {
-    if threads::may_fence_all() {
-        fence(Ordering::SeqCst);
+    if threads::may_fence_all() && weakening::keeps(Part::Fence) {
+        threads::meet_fences();
     }
 }
 
 #[track_caller]
 pub(crate) fn heavy_fence() -> bool {
     assert!(threads::may_fence_all(), "the model promised that no heavy fence would come");
-    fence(Ordering::SeqCst);
+    if weakening::keeps(Part::Fence) {
+        threads::meet_fences();
+    }
     true
 }
 

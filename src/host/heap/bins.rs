@@ -71,9 +71,10 @@ pub(super) struct Bins {
     slots: [UnsafeCell<usize>; FIRST_SLOTS[BIN_COUNT] as usize],
 }
 
-// ORDERING: every store of `word` is Release and pairs with the Acquire in `top`, which gives a
-// thief the slots and their blocks. The owner's loads of it are Relaxed, as it is the only writer.
-// `floor` is ordered by the fences of invariant 2, and the other fields by the claim.
+// ORDERING: every store of `word` without the claim is Release and pairs with the Acquire in `top`,
+// which gives a thief the slots and their blocks. The owner's loads of it are Relaxed, as it is the
+// only writer. `floor` is ordered by the fences of invariant 2, `open` by the cache's id, and
+// everything else by the claim. Models: `heap::reclaim_against_*`.
 impl Bins {
     const_fn! {
         pub(super) fn new() -> Self {
@@ -97,7 +98,7 @@ impl Bins {
             bin.floor.store(FIRST_SLOTS[index], Relaxed);
             self.stolen[index].store(FIRST_SLOTS[index], Relaxed);
             bin.end.store(FIRST_SLOTS[index + 1], Relaxed);
-            bin.word.store(FIRST_SLOTS[index].into(), Release);
+            bin.word.store(FIRST_SLOTS[index].into(), Relaxed);
         }
     }
 
@@ -189,7 +190,7 @@ impl Bins {
             }
         }
         let word = &self.bins[bin].word;
-        word.store(word.load(Relaxed) & !0xFFFF | (base + count) as u64, Release);
+        word.store(word.load(Relaxed) & !0xFFFF | (base + count) as u64, Relaxed);
     }
 
     /// The first half of a theft, for a thief with the claim. Later pops fail until `repair`.
@@ -243,13 +244,13 @@ impl Bins {
         self.bins[bin].word.load(Relaxed) / ONE_ALLOCATION
     }
 
-    /// For the owner: takes half the range out of a count that has got that far, and returns it.
+    /// For the owner with the claim: takes half the range out of a count that has got that far, and returns it.
     #[inline]
     pub(super) fn carry_allocations(&self, bin: usize) -> u64 {
         let word = self.bins[bin].word.load(Relaxed);
         let carry = word & 1 << 63;
         if carry != 0 {
-            self.bins[bin].word.store(word - carry, Release);
+            self.bins[bin].word.store(word - carry, Relaxed);
         }
         carry / ONE_ALLOCATION
     }

@@ -157,8 +157,8 @@ impl Slab {
     pub(super) fn hold(&self) -> bool {
         let held = |state: u32| (state & OUT != 0).then_some(state ^ (LISTED | HELD));
         // ORDERING: Acquire pairs with the AcqRel in `change_state`, so a dead record is reused
-        // only after its last giver's accesses.
-        self.state.fetch_update(Acquire, Acquire, held).is_ok()
+        // only after its last giver's accesses. A live one was handed over by the stack.
+        self.state.fetch_update(Relaxed, Acquire, held).is_ok()
     }
 
     /// Whether a slab that the caller took off a stack is dead.

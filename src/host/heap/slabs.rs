@@ -68,6 +68,7 @@ impl Slabs {
         loop {
             let (id, slab) = shard.listed[class].pop(&self.records)?;
             if slab.hold() {
+                debug_assert_eq!(slab.place().class, class);
                 return Some(Held { id, slab });
             }
             shard.unused_records.push(id, slab);

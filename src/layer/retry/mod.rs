@@ -17,7 +17,7 @@ pub(crate) use listeners::on_listener_thread;
 use crate::source::{AllocError, Block, Request, Source, Usage};
 use crate::stats::Pressure;
 use crate::sys;
-use crate::sys::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::sys::sync::Ordering::{Acquire, Relaxed, SeqCst};
 use crate::sys::sync::{AtomicU32, AtomicU64, AtomicUsize, Futex, const_fn, fence};
 use core::time::Duration;
 use listeners::Listeners;
@@ -135,9 +135,9 @@ impl<S> Retry<S> {
         // ORDERING: SeqCst pairs with the fence in `wait_for`; see the invariant above.
         fence(SeqCst);
         if self.waiters.load(Relaxed) != 0 {
-            // ORDERING: Release pairs with the Acquire in `wait_for`, so a waiter that reads the
-            // new value, and will sleep on it, also sees the freed memory.
-            self.releases.fetch_add(1, Release);
+            // ORDERING: Relaxed. The fence above releases to the Acquire in `wait_for`, so a waiter
+            // that reads the new value, and will sleep on it, also sees the freed memory.
+            self.releases.fetch_add(1, Relaxed);
             self.releases.wake_all();
         }
     }
@@ -278,7 +278,7 @@ impl<S: Source> Retry<S> {
         let mut next_reclaim = sys::now().saturating_add(RECLAIM_PERIOD).min(deadline);
         let mut just_reclaimed = true;
         let result = loop {
-            // ORDERING: Acquire pairs with the Release in `wake_waiters`.
+            // ORDERING: Acquire pairs with the fence in `wake_waiters`.
             let seen = self.releases.load(Acquire);
             let result = attempt();
             let now = sys::now();

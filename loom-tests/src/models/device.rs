@@ -1,0 +1,122 @@
+//! The device heap's engine on the simulated card, which flags memory that is used out of order.
+
+use crate::check::explore;
+use crate::check::threads::{both, now};
+use crate::device::engine::allocation::Allocation;
+use crate::device::engine::arena::Arena;
+use crate::device::engine::backend::Backing;
+use crate::device::engine::capture::Capture;
+use crate::device::engine::driver::{Access, Driver, Memory};
+use crate::device::engine::gpu::Gpu;
+use crate::device::engine::lane::Lane;
+use crate::device::sim::SimDriver;
+use crate::sys::sync::UnsafeCell;
+use core::panic::Location;
+use core::time::Duration;
+use std::sync::Arc;
+
+/// Large enough for a segment of its own, which keeps the lock-free pool out of these models.
+const SIZE: usize = 16 << 20;
+
+#[derive(Clone, Copy)]
+struct Card {
+    driver: &'static SimDriver,
+    arena: &'static Arena,
+}
+
+impl Card {
+    /// Runs `model` on a card with room for this many buffers, and checks what it leaves.
+    fn with_room(buffers: usize, model: impl FnOnce(Self)) {
+        let driver = Box::into_raw(Box::new(SimDriver::new(buffers * SIZE)));
+        // SAFETY: the boxes are freed last, in reverse order, when nothing refers to them.
+        unsafe {
+            let gpu = Box::into_raw(Box::new(Gpu::new(&*driver)));
+            let patience = Duration::from_secs(1);
+            let arena = Box::into_raw(Box::new(Arena::new(
+                &*gpu,
+                Memory::Card,
+                Backing::Segments,
+                patience,
+            )));
+            let card = Self { driver: &*driver, arena: &*arena };
+            model(card);
+            card.arena.trim();
+            assert_eq!(card.driver.card().violations, Vec::<String>::new());
+            assert_eq!((card.arena.stats().bytes_in_use, card.arena.stats().bytes_held), (0, 0));
+            assert!(card.arena.lanes().is_empty());
+            drop((Box::from_raw(arena), Box::from_raw(gpu), Box::from_raw(driver)));
+        }
+    }
+
+    fn stream(self) -> Arc<Lane> {
+        self.arena.new_stream_lane().unwrap()
+    }
+
+    fn write(self, buffer: &Allocation, lane: &Lane) {
+        let queue = lane.queue.as_ref().unwrap();
+        buffer.use_on(queue, Access::Write).unwrap();
+        self.driver.note_use(queue.raw, buffer.start()..buffer.start() + SIZE, Access::Write);
+    }
+
+    fn written(self, lane: &Arc<Lane>) -> Allocation {
+        let buffer = self.arena.allocate(lane, SIZE, Location::caller()).expect("it is refused");
+        self.write(&buffer, lane);
+        buffer
+    }
+}
+
+pub(super) fn drop_after_foreign_use_against_reuse() {
+    explore(3, || {
+        Card::with_room(2, |card| {
+            let (home, other) = (card.stream(), card.stream());
+            let buffer = card.written(&home);
+            card.write(&buffer, &other);
+            both(|| drop(buffer), || card.written(&home));
+        });
+    });
+}
+
+pub(super) fn trim_against_use() {
+    explore(3, || {
+        Card::with_room(2, |card| {
+            let lane = card.stream();
+            drop(card.written(&lane));
+            both(|| card.arena.trim(), || drop(card.written(&lane)));
+        });
+    });
+}
+
+/// The only memory is in another stream's buffer. No time passes, so no wake-up was lost.
+pub(super) fn waiter_against_a_drop() {
+    explore(3, || {
+        Card::with_room(1, |card| {
+            let (first, second) = (card.stream(), card.stream());
+            let buffer = card.written(&first);
+            both(|| drop(buffer), || card.written(&second));
+            assert_eq!(now(), Duration::ZERO);
+        });
+    });
+}
+
+/// Whoever finds a graph's memory free to leave comes after its last launch.
+pub(super) fn end_of_a_graph_against_trim() {
+    explore(3, || {
+        Card::with_room(1, |card| {
+            let lane = card.stream();
+            let capture = Capture::begin(&lane, lane.queue.as_ref().unwrap()).unwrap();
+            let private = card.written(&lane).lane().cloned().unwrap();
+            let (graph, launches) = (capture.finish().unwrap(), UnsafeCell::new(()));
+            let launch_and_drop = || {
+                // SAFETY: the graph has only the heap's memory.
+                unsafe { graph.launch() }.unwrap();
+                launches.with_mut(|_| ());
+                drop(graph);
+            };
+            let trim = || {
+                (!private.serves_graph()).then(|| launches.with(|_| ()));
+                card.arena.trim();
+            };
+            both(launch_and_drop, trim);
+        });
+    });
+}
