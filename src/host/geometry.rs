@@ -20,7 +20,7 @@ pub(crate) const SPARE_BYTES: usize = 128 << 10;
 /// How far a thread's bytes in use may move before it adds them to the shared peak.
 pub(crate) const UNPUBLISHED_BYTES: usize = 96 << 10;
 pub(crate) const POOL_BYTES: usize = 1 << 20;
-pub(crate) const POOL_LARGEST: usize = 128 << 10;
+pub(crate) const POOL_LARGEST: usize = 136 << 10;
 
 pub(crate) const CLASS_COUNT: usize = 56;
 /// The classes below a cache line. Each has a second bin, for blocks that are to be sent home.
@@ -48,7 +48,8 @@ const fn class_of_size(size: usize) -> Class {
     let wanted = size * if size <= 256 { 48 } else { 32 };
     let order = clamp(wanted.next_power_of_two() / UNIT, 1, 1 << (ORDERS - 1)).ilog2();
     let cached = match size {
-        ..=128 => 128,
+        ..=32 => 256,
+        33..=128 => 128,
         129..=1024 => (10 << 10) / size,
         1025..=4096 => (20 << 10) / size,
         _ => clamp((40 << 10) / size, 3, 6),
@@ -79,7 +80,8 @@ pub(crate) const fn last_byte(size: usize, align: usize) -> usize {
 }
 
 /// By `last_byte / 8`: the class, and the bin for a block of it that is from another thread.
-pub(crate) static BINS_BY_SIZE: [[u8; 2]; SMALL_MAX / 8] = {
+/// A constant, so that a known layout folds away even in another crate.
+pub(crate) const BINS_BY_SIZE: &[[u8; 2]; SMALL_MAX / 8] = &{
     let mut bins = [[0; 2]; SMALL_MAX / 8];
     let (mut index, mut class) = (0, 0);
     while index < bins.len() {

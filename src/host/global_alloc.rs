@@ -1,7 +1,7 @@
 //! The fast path. It takes no lock, makes no atomic read-modify-write, and calls nothing.
 
 use super::geometry::{BINS_BY_SIZE, last_byte};
-use super::heap::{Cache, Owned};
+use super::heap::{Cache, Owned, unlikely};
 use super::{HostHeap, homes, slow, thread, watch};
 use crate::sys;
 use core::alloc::{GlobalAlloc, Layout};
@@ -53,7 +53,11 @@ unsafe impl GlobalAlloc for HostHeap {
         if let Some((own, bins)) = fast_bins(cache, layout.size(), layout.align())
             && !watch::is_marked(block)
         {
-            let bin = bins[usize::from(homes::get(block.addr()) != cache.home())];
+            // A branch rather than a select, so that the push need not wait for the table.
+            let bin = match homes::is_foreign(block.addr(), cache.home()) {
+                true => unlikely(bins[1]),
+                false => bins[0],
+            };
             // SAFETY: both columns have bins of the block's class, and the caller gives it up.
             if unsafe { own.push(bin.into(), block.expose_provenance()) } {
                 return;

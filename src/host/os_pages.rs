@@ -116,6 +116,14 @@ unsafe impl Paging<Host> for OsPages {
         Ok(())
     }
 
+    unsafe fn make_dense(&self, start: Addr<Host>) {
+        // SAFETY: the caller names one committed huge page's worth of a reservation.
+        unsafe {
+            self.use_huge_pages(start.get(), HUGE_PAGE);
+            memory::collapse(pointer(start.get()), HUGE_PAGE);
+        }
+    }
+
     unsafe fn purge(&self, start: Addr<Host>, size: usize) -> bool {
         // ORDERING: Relaxed. See `use_huge_pages`.
         if self.any_huge.load(Relaxed) {

@@ -1,16 +1,22 @@
 //! The four calls, served by the heap itself. These work for any layout, on any thread.
 
-use super::geometry::{BINS_BY_SIZE, CLASSES, class_for, last_byte};
+use super::geometry::{BINS_BY_SIZE, CLASSES, UNIT, class_for, last_byte};
 use super::heap::Owned;
 use super::{Call, HEAP, density, homes, refusal, thread, upkeep};
 use crate::source::{Addr, Block, Host, Request};
 use crate::sys::memory;
+use core::cell::Cell;
 use core::ptr::{self, NonNull};
 
 /// A block that has been grown to this size gets a segment of its own, which can be remapped.
 const GROWING_FROM: usize = 1 << 20;
 /// So does any block of this size.
 const ALONE_FROM: usize = 32 << 20;
+/// From this size a colour may cost one more unit. A smaller block's uses only its slack.
+const COLOURED_FROM: usize = 32 << 10;
+const CACHE_LINE: usize = 64;
+/// An odd number of lines, so that every line of a unit gets its turn.
+const COLOUR_STEP: usize = 5 * CACHE_LINE;
 /// From this size, having the OS drop dirty pages beats writing zeros that may never be read.
 const ZEROED_BY_OS_FROM: usize = 32 << 20;
 
@@ -81,11 +87,25 @@ fn obtain_large(
     let block = HEAP.allocate_large(
         own,
         Request::new(size).with_align(align).with_dense(dense).with_growing(growing),
+        next_colour(size, align),
     )?;
     if !has_grown {
         density::record(block, dense, HEAP.limited().held().saturating_sub(held));
     }
     Ok(block)
+}
+
+/// Blocks that all started on a page would fight over the same few cache lines when a program
+/// walks them side by side, as it does with columns.
+fn next_colour(size: usize, align: usize) -> usize {
+    std::thread_local!(static LAST: Cell<usize> = const { Cell::new(0) });
+    LAST.set((LAST.get() + COLOUR_STEP) % UNIT);
+    let colour = match size {
+        ..COLOURED_FROM => LAST.get() % (size.wrapping_neg() % UNIT + 1),
+        COLOURED_FROM..ALONE_FROM => LAST.get(),
+        _ => 0,
+    };
+    colour & !(align.max(CACHE_LINE) - 1)
 }
 
 /// # Safety
@@ -98,7 +118,7 @@ pub(super) unsafe fn release(block: *mut u8, size: usize, align: usize) {
     unsafe {
         match BINS_BY_SIZE.get(last_byte(size.max(1), align) / 8) {
             Some(bins) => {
-                let is_foreign = own.is_some_and(|own| homes::get(addr) != own.cache().home());
+                let is_foreign = own.is_some_and(|own| homes::is_foreign(addr, own.cache().home()));
                 HEAP.release_small(own, bins[usize::from(is_foreign)].into(), addr);
             }
             None => HEAP.release_large(own, addr, size),

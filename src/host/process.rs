@@ -7,8 +7,8 @@ use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::{self, ExitHook};
 use crate::{observe, settings};
 
-/// Below this a huge page would be most of the heap.
-const DENSE_FROM: usize = 2 << 20;
+/// A smaller heap keeps to small pages. By here their faults have cost several huge pages' time.
+const DENSE_FROM: usize = 768 << 10;
 
 static STARTING: Locked<()> = Locked::new(());
 static STARTED: spin::Once<Option<ExitHook>> = spin::Once::new();

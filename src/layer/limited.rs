@@ -253,6 +253,11 @@ unsafe impl<S: Source> Paging<S::Space> for Limited<S> {
         self.charged(size, || unsafe { self.pages()?.commit(start, size, dense) })
     }
 
+    unsafe fn make_dense(&self, start: Addr<S::Space>) {
+        // SAFETY: our reservations are the inner source's.
+        let _ = self.pages().map(|pages| unsafe { pages.make_dense(start) });
+    }
+
     unsafe fn purge(&self, start: Addr<S::Space>, size: usize) -> bool {
         // SAFETY: our reservations are the inner source's.
         let purged = self.pages().is_ok_and(|pages| unsafe { pages.purge(start, size) });

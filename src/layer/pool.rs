@@ -16,9 +16,9 @@ use crate::sys::Zeroable;
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicU32, AtomicUsize, array_of, const_fn};
 
-const CLASSES: usize = 128;
+const CLASSES: usize = 256;
 /// Sizes up to twice this many quanta each have a class. Above, each doubling has this many.
-const CLASSES_PER_DOUBLING: usize = 8;
+const CLASSES_PER_DOUBLING: usize = 16;
 
 /// The smallest class that holds `quanta`, which is not zero.
 fn class_of(quanta: usize) -> usize {
@@ -60,7 +60,7 @@ pub struct CachedClass {
 
 /// Keeps freed blocks, up to a cap in bytes, for the next request of the same class.
 ///
-/// Sizes are rounded up to a class: exact to 16 quanta, then by at most an eighth. Blocks that
+/// Sizes are rounded up to a class: exact to 32 quanta, then by at most a sixteenth. Blocks that
 /// are too large to keep are not rounded. A cap of zero passes everything through.
 pub struct Pool<S: Source> {
     inner: S,

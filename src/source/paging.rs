@@ -43,6 +43,15 @@ pub unsafe trait Paging<M> {
     /// The range is whole pages of one reservation, none of them committed.
     unsafe fn commit(&self, start: Addr<M>, size: usize, dense: bool) -> Result<(), AllocError>;
 
+    /// Hints that a stretch of `dense_size` bytes, committed in parts, will now all be used.
+    ///
+    /// # Safety
+    ///
+    /// The stretch is aligned, in one reservation, and stays committed during the call.
+    unsafe fn make_dense(&self, start: Addr<M>) {
+        let _ = start;
+    }
+
     /// Frees pages. On `false` they all stay committed, with unknown contents.
     ///
     /// # Safety

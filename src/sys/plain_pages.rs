@@ -18,6 +18,11 @@ pub(crate) unsafe fn remap(_: NonNull<u8>, _: usize, _: usize, _: usize) -> Opti
     None
 }
 
+/// # Safety
+///
+/// Nothing is asked. It has the signature of Linux's.
+pub(crate) unsafe fn collapse(_start: NonNull<u8>, _size: usize) {}
+
 /// Only the choice of huge pages needs to know.
 pub(crate) fn resident_pages(_start: usize, _size: usize) -> Option<(usize, usize)> {
     None

@@ -16,6 +16,9 @@ pub struct Chain {
     bytes: usize,
 }
 
+// SAFETY: it owns its blocks, which any thread may free.
+unsafe impl Send for Chain {}
+
 impl Chain {
     /// Blocks that add up to at least `total` bytes.
     pub fn of(total: usize, mut next_size: impl FnMut() -> usize) -> Self {

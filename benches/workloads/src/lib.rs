@@ -14,6 +14,8 @@ mod tail;
 
 use std::process::ExitCode;
 
+pub use chain::Chain;
+pub use resident::peak_mib;
 pub use rng::Rng;
 
 pub struct Suite {

@@ -8,5 +8,9 @@ mount! {
 
 /// The real table is only a hint for choosing a bin. Models name the bin themselves.
 mod homes {
-    pub(crate) fn set(_slab: usize, _home: u8) {}
+    pub(crate) fn mask(_number: u32) -> u8 {
+        0
+    }
+
+    pub(crate) fn set(_addr: usize, _mask: Option<u8>) {}
 }

@@ -14,6 +14,7 @@
 //!
 //! `pop` and `push` are wait-free.
 
+use super::unlikely;
 use crate::host::geometry::{CLASS_COUNT, CLASSES, TINY_CLASSES};
 #[cfg(feature = "profile")]
 use crate::sys::sync::AtomicU32;
@@ -115,13 +116,13 @@ impl Bins {
         let after = before.wrapping_add(ONE_ALLOCATION - 1);
         #[cfg(feature = "profile")]
         if HEEDS_ALARM && bin.rings_at(after) {
-            return None;
+            return unlikely(None);
         }
         bin.word.store(after, Release);
         light_fence();
         if (after as u16) < bin.floor.load(Relaxed) {
             bin.word.store(before, Release);
-            return None;
+            return unlikely(None);
         }
         // SAFETY: the slot is within the bin, and by invariant 2 no thief takes it.
         Some(unsafe { self.read(usize::from(after as u16)) })
@@ -159,9 +160,24 @@ impl Bins {
     ///
     /// As for `read`.
     #[inline(always)]
-    pub(super) unsafe fn write(&self, slot: usize, block: usize) {
+    unsafe fn write(&self, slot: usize, block: usize) {
         // SAFETY: as the caller promises.
         unsafe { self.slots.get_unchecked(slot).with_mut(|slot| *slot = block) };
+    }
+
+    /// Fills `slots` with neighbouring blocks of `size` bytes, with `first` in the highest.
+    ///
+    /// # Safety
+    ///
+    /// As for `read`, for each slot.
+    #[inline(always)]
+    pub(super) unsafe fn write_run(&self, slots: Range<usize>, first: usize, size: usize) {
+        let mut block = first + slots.len() * size;
+        for slot in slots {
+            block -= size;
+            // SAFETY: as the caller promises.
+            unsafe { self.write(slot, block) };
+        }
     }
 
     fn top(&self, bin: usize) -> usize {

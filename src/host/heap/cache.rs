@@ -43,7 +43,7 @@ pub(super) struct Stock {
 pub(crate) struct Cache {
     /// The fast path serves a layout only if its last byte is below this. Zero closes the path.
     pub(super) gate: AtomicUsize,
-    /// The low bits of the cache's number.
+    /// Its mask in the table of homes.
     pub(super) home: AtomicU8,
     claim: AtomicU8,
     /// The owner has had the claim since the cache was last emptied.
@@ -132,7 +132,7 @@ impl Cache {
     }
 
     pub(super) fn shard(&self) -> usize {
-        usize::from(self.home()) % SHARDS
+        self.id.load(Relaxed) as usize % SHARDS
     }
 
     /// Runs `work` on the stock, unless somebody has the claim.

@@ -78,6 +78,14 @@ impl<B: Source<Space = Host>> Heap<B> {
         if let Some(own) = own {
             own.add_other_allocations((granted != 0).into());
             own.add_moved(change);
+            if change.unsigned_abs() >= UNPUBLISHED_BYTES {
+                // The change is known, so the bins need not be summed.
+                own.0
+                    .published
+                    .iter()
+                    .for_each(|it| it.store(it.load(Relaxed).wrapping_add(change), Relaxed));
+                counters.add_to_estimate(change);
+            }
             self.publish_if_due(own);
         } else {
             counters.homeless_allocations.fetch_add((granted != 0).into(), Relaxed);

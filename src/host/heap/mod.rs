@@ -31,6 +31,13 @@ use counters::Counters;
 use owners::Caches;
 use slabs::Slabs;
 
+/// Marks the path that it is called on as rare.
+#[cold]
+#[inline]
+pub(crate) fn unlikely<T>(value: T) -> T {
+    value
+}
+
 type Stack<B> = Retry<Pool<Buffered<Limited<B>>>>;
 
 pub(crate) struct Heap<B: Source<Space = Host>> {

@@ -13,6 +13,7 @@
 use super::Heap;
 use super::bins::BIN_COUNT;
 use super::cache::{Cache, Claimant, Owned};
+use crate::host::homes;
 use crate::records::{Arena, Stack};
 use crate::source::{Host, Source};
 use crate::sys;
@@ -106,7 +107,7 @@ impl<B: Source<Space = Host>> Heap<B> {
                     let (id, cache) =
                         self.with_room_for_records(|| caches.records.add(self.limited())).ok()?;
                     // ORDERING: Relaxed. The store of the id publishes it.
-                    cache.home.store((id - FIRST_ID) as u8, Relaxed);
+                    cache.home.store(homes::mask(id), Relaxed);
                     cache.bins.open();
                     // ORDERING: Release pairs with the Acquire in `Caches::iter`.
                     cache.id.store(id, Release);

@@ -123,8 +123,8 @@ impl Slabs {
         }
     }
 
-    /// Takes up to `most` blocks in order of address, and passes each to `found`. The slab stays
-    /// held if `keep` is set and it had enough. Returns how many it took, and the slab if so.
+    /// Takes up to `most` blocks in order of address, and passes each run of neighbours to `found`
+    /// as its start and length. The slab stays held if `keep` is set and it had enough. Returns how many it took, and the slab if so.
     ///
     /// A slab that turns out to be empty, as when `most` is zero, goes to `emptied`.
     #[inline]
@@ -133,7 +133,7 @@ impl Slabs {
         held: Held<'a>,
         most: usize,
         keep: bool,
-        mut found: impl FnMut(usize),
+        mut found: impl FnMut(usize, usize),
         emptied: &mut impl FnMut(usize, usize),
     ) -> (usize, Option<Held<'a>>) {
         let place = held.slab.place();
@@ -148,7 +148,7 @@ impl Slabs {
             while bits != 0 {
                 let run_start = bits.trailing_zeros() as usize;
                 let run = (bits >> run_start).trailing_ones() as usize;
-                (run_start..run_start + run).for_each(|bit| found(first + bit * size));
+                found(first + run_start * size, run);
                 taken += run;
                 bits &= bits.wrapping_add(1 << run_start);
             }

@@ -50,17 +50,17 @@ impl<B: Source<Space = Host>> Heap<B> {
                     None => break,
                 };
                 if class < TINY_CLASSES {
-                    homes::set(held.start(), own.0.home());
+                    homes::set(held.start(), Some(own.0.home()));
                 }
                 let (_, kept) = self.slabs.take(
                     held,
                     next - filled.start,
                     shape.keeps_slab,
-                    |block| {
-                        next -= 1;
-                        // SAFETY: `take` finds at most the blocks asked for, so the slot is the
+                    |first, count| {
+                        next -= count;
+                        // SAFETY: `take` finds at most the blocks asked for, so the slots are the
                         // bin's. The claim keeps thieves out.
-                        unsafe { bins.write(next, block) };
+                        unsafe { bins.write_run(next..next + count, first, shape.size as usize) };
                     },
                     // SAFETY: a slab that has emptied is ours to dispose of.
                     &mut |start, order| unsafe { stock.spares.push(start, order, &self.stack) },
@@ -100,6 +100,9 @@ impl<B: Source<Space = Host>> Heap<B> {
         unsafe {
             crate::host::watch::checked::seal_slab(start, class);
         }
+        if class >= TINY_CLASSES {
+            (0..1 << CLASSES[class].order).for_each(|unit| homes::set(start + unit * UNIT, None));
+        }
         let held =
             self.with_room_for_records(|| self.slabs.hold_new(start, class, shard, self.limited()));
         // SAFETY: the memory did not become a slab, so it is still ours.
@@ -126,7 +129,7 @@ impl<B: Source<Space = Host>> Heap<B> {
             };
             // SAFETY: a slab that has emptied is ours to dispose of.
             let mut emptied = |start, order| unsafe { self.release_slab(start, order) };
-            self.slabs.take(held, 1, false, |block| taken = Some(block), &mut emptied);
+            self.slabs.take(held, 1, false, |block, _| taken = Some(block), &mut emptied);
         }
     }
 
@@ -182,7 +185,7 @@ impl<B: Source<Space = Host>> Heap<B> {
         let mut emptied = |start, order| unsafe { stock.spares.push(start, order, &self.stack) };
         for id in &mut stock.slabs {
             if let Some(held) = self.slabs.kept(core::mem::take(id)) {
-                self.slabs.take(held, 0, false, |_| (), &mut emptied);
+                self.slabs.take(held, 0, false, |_, _| (), &mut emptied);
             }
         }
         stock.spares.release_all(&self.stack);

@@ -6,7 +6,7 @@ use super::segment::Segment;
 use super::tree::NodeId;
 use crate::layer::locked::Guard;
 use crate::records::new_table;
-use crate::source::{Addr, AllocError, Block, Request, Source};
+use crate::source::{Addr, AllocError, Block, Paging, Request, Source};
 use core::ops::Range;
 
 /// Past this many segments, a growing block gets its own only if it is very large. Each segment
@@ -157,6 +157,9 @@ impl<S: Source> Buffered<S> {
                 return (book, result);
             }
             book.set_committed(&run, true);
+            if dense {
+                book = self.complete_stretch(book, paging, &run);
+            }
         }
         for extra in [wide.start..span.start, span.end..wide.end] {
             if !extra.is_empty() {
@@ -165,6 +168,29 @@ impl<S: Source> Buffered<S> {
         }
         book.in_use += span.len();
         (book, Ok(()))
+    }
+
+    /// Tells the source if `run`, which was just committed, is the rest of a stretch that could be
+    /// a huge page. That copies the first part, so the rest has to be large enough to repay it.
+    fn complete_stretch<'a>(
+        &'a self,
+        book: Guard<'a, Book>,
+        paging: &dyn Paging<S::Space>,
+        run: &Range<usize>,
+    ) -> Guard<'a, Book> {
+        let size = paging.dense_size();
+        let stretch = run.start & !(size - 1)..(run.start | (size - 1)) + 1;
+        if run.start == stretch.start
+            || run.end.min(stretch.end) - run.start < size / 4
+            || book.segment_at(run.start).first_uncommitted(&stretch).is_some()
+        {
+            return book;
+        }
+        let Some(_no_purges) = self.sweeping.try_lock() else { return book };
+        self.unlock(book);
+        // SAFETY: the book had all of it as committed, and nothing is purged while no sweep runs.
+        unsafe { paging.make_dense(Addr::new(stretch.start)) };
+        self.book.lock()
     }
 
     /// A segment with room for the request: of the `wanted` size if the inner source allows.

@@ -4,7 +4,9 @@ use crate::sys::require_whole_pages;
 use core::ptr::NonNull;
 use std::alloc::{GlobalAlloc, Layout, System};
 
-pub(crate) use crate::sys::plain_pages::{has_huge_pages, remap, resident_pages, set_huge_pages};
+pub(crate) use crate::sys::plain_pages::{
+    collapse, has_huge_pages, remap, resident_pages, set_huge_pages,
+};
 pub(crate) use {decline as commit, decline as purge, decline as zero_pages};
 
 pub(crate) fn page_size() -> usize {

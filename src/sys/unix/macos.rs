@@ -1,6 +1,8 @@
 //! What is particular to macOS.
 
-pub(crate) use crate::sys::plain_pages::{has_huge_pages, remap, resident_pages, set_huge_pages};
+pub(crate) use crate::sys::plain_pages::{
+    collapse, has_huge_pages, remap, resident_pages, set_huge_pages,
+};
 pub(crate) use libc::__error as errno_location;
 
 use super::keeping_errno;

@@ -6,7 +6,9 @@ use crate::sys::require_whole_pages;
 use core::mem::MaybeUninit;
 use core::ptr::{self, NonNull};
 
-pub(crate) use crate::sys::plain_pages::{has_huge_pages, remap, resident_pages, set_huge_pages};
+pub(crate) use crate::sys::plain_pages::{
+    collapse, has_huge_pages, remap, resident_pages, set_huge_pages,
+};
 
 /// Every reservation is aligned to this.
 const GRANULARITY: usize = 64 << 10;

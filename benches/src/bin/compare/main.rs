@@ -13,6 +13,8 @@ use options::Options;
 
 const OURS: &str = "millpond";
 const PEERS: [&str; 4] = ["glibc", "jemalloc", "mimalloc", "snmalloc"];
+/// millpond with its profiler on. It runs only when `--peers` names it.
+const PROFILED: &str = "profiled";
 
 /// One column of the tables.
 struct Contender {
@@ -40,7 +42,8 @@ fn compare() -> Result<()> {
         contenders.iter().for_each(|contender| println!("{}", contender.binary.display()));
         return Ok(());
     };
-    let baseline = contenders.iter().position(|it| it.name == "mimalloc").unwrap_or(0);
+    let baseline =
+        contenders.iter().position(|it| it.name == "mimalloc").unwrap_or(contenders.len() - 1);
     if suite.timed {
         // The same binary again: how far it is from the baseline is the noise of this run.
         contenders.push(Contender { name: "control", binary: contenders[baseline].binary.clone() });
@@ -62,22 +65,23 @@ fn compare() -> Result<()> {
 fn build(options: &Options) -> Result<Vec<Contender>> {
     let this = std::env::current_exe()?;
     let target = this.ancestors().nth(2).context("start this program with `cargo run`")?;
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--profile", options.profile, "--manifest-path"]);
-    cargo.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml")).arg("--target-dir").arg(target);
-    // Without it, snmalloc keeps its debug checks in a release build.
-    cargo.env("CXXFLAGS", std::env::var("CXXFLAGS").unwrap_or_default() + " -DNDEBUG");
-    let mut contenders = Vec::new();
-    for &name in &options.peers {
-        cargo.args(["--bin", name]);
+    // One build for each, so that no feature reaches another's binary.
+    let build_one = |name: &'static str| {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.args(["build", "--quiet", "--profile", options.profile, "--bin", name]);
+        cargo.args(["--manifest-path", concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml")]);
+        cargo.arg("--target-dir").arg(target);
+        // Without it, snmalloc keeps its debug checks in a release build.
+        cargo.env("CXXFLAGS", std::env::var("CXXFLAGS").unwrap_or_default() + " -DNDEBUG");
         if !matches!(name, "glibc" | OURS) {
             cargo.args(["--features", name]);
         }
-        contenders.push(Contender { name, binary: target.join(options.profile).join(name) });
-    }
-    ensure!(
-        cargo.status().context("cannot start cargo")?.success(),
-        "the build failed; the peers need make and C and C++ compilers, `--peers glibc` does not"
-    );
-    Ok(contenders)
+        eprintln!("building {name}");
+        ensure!(
+            cargo.status().context("cannot start cargo")?.success(),
+            "the build failed; the peers need make and C and C++ compilers, `--peers glibc` does not"
+        );
+        Ok(Contender { name, binary: target.join(options.profile).join(name) })
+    };
+    options.peers.iter().copied().chain([OURS]).map(build_one).collect()
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use lexopt::prelude::*;
 use workloads::{SUITES, Suite};
 
-use crate::PEERS;
+use crate::{PEERS, PROFILED};
 
 pub struct Options {
     /// `None` asks for the binaries alone.
@@ -28,7 +28,8 @@ impl Options {
                 Value(word) => words.push(word.string()?),
                 Long("peers") => {
                     let list = parser.value()?.string()?;
-                    peers = choose("peer", &PEERS, list.split(',').filter(|it| *it != "none"))?;
+                    let known = [&PEERS[..], &[PROFILED]].concat();
+                    peers = choose("peer", &known, list.split(',').filter(|it| *it != "none"))?;
                 }
                 Long("runs") => {
                     let count = parser.value()?.parse::<NonZeroUsize>();
@@ -56,7 +57,7 @@ impl Options {
 pub fn usage() -> String {
     let suites = SUITES.iter().map(|it| format!("\n  {:<10} {}", it.name, names_in(it).join(" ")));
     format!(
-        "usage: compare SUITE [WORKLOAD...] [--peers {}|none] [--runs N] [--lto]\n       \
+        "usage: compare SUITE [WORKLOAD...] [--peers {},{PROFILED}|none] [--runs N] [--lto]\n       \
          compare build [--peers ...] [--lto]\n\nsuites and their workloads:{}",
         PEERS.join(","),
         suites.collect::<String>()

@@ -4,7 +4,7 @@ mod pages;
 mod threads;
 
 pub(crate) use libc::__errno_location as errno_location;
-pub(crate) use pages::{has_huge_pages, purge, remap, resident_pages, set_huge_pages};
+pub(crate) use pages::{collapse, has_huge_pages, purge, remap, resident_pages, set_huge_pages};
 pub(crate) use threads::{
     fence_all_threads, futex_wait, futex_wake, has_other_threads, kernel_thread_id, name_thread,
     register_for_fences, thread_is_gone,

@@ -42,6 +42,17 @@ pub(crate) unsafe fn set_huge_pages(start: NonNull<u8>, size: usize, wanted: boo
     unsafe { advise(start, size, advice) };
 }
 
+/// Moves a range that has small pages into huge ones, from Linux 6.1 on. Contents do not change.
+///
+/// # Safety
+///
+/// The range is whole huge pages of one reservation.
+pub(crate) unsafe fn collapse(start: NonNull<u8>, size: usize) {
+    const MADV_COLLAPSE: c_int = 25;
+    // SAFETY: the range is ours, and this advice keeps its contents.
+    unsafe { advise(start, size, MADV_COLLAPSE) };
+}
+
 /// # Safety
 ///
 /// The range is ours, and the caller accepts what `advice` does to it.
