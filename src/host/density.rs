@@ -16,8 +16,8 @@ use crate::sys::sync::Ordering::Relaxed;
 const ALWAYS_DENSE: usize = 16 << 20;
 const SMALLEST_SAMPLE: usize = 32 << 10;
 /// Bytes of credit for each byte of a sample that was filled.
-const CREDIT_PER_BYTE: usize = 128;
-/// So also the most that a wrong guess can waste.
+const CREDIT_PER_BYTE: usize = 512;
+/// With the bytes held, this bounds the credit, and so what a wrong guess can waste.
 const MOST_CREDIT: usize = 32 << 20;
 
 static CREDIT: AtomicUsize = AtomicUsize::new(0);
@@ -25,7 +25,7 @@ static SAMPLE_START: AtomicUsize = AtomicUsize::new(0);
 static SAMPLE_SIZE: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether a new block of `size` bytes is likely to be filled.
-pub(super) fn expects_dense(size: usize) -> bool {
+pub(super) fn expects_dense(size: usize, held: usize) -> bool {
     if size >= ALWAYS_DENSE || CREDIT.load(Relaxed) != 0 {
         return true;
     }
@@ -36,7 +36,7 @@ pub(super) fn expects_dense(size: usize) -> bool {
     let pages = memory::resident_pages(SAMPLE_START.load(Relaxed), sampled);
     let was_filled = pages.is_some_and(|(resident, all)| all != 0 && resident * 4 >= all * 3);
     if was_filled {
-        CREDIT.store(sampled.saturating_mul(CREDIT_PER_BYTE).min(MOST_CREDIT), Relaxed);
+        CREDIT.store(sampled.saturating_mul(CREDIT_PER_BYTE).min(MOST_CREDIT + held), Relaxed);
     }
     was_filled
 }

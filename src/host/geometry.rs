@@ -20,7 +20,7 @@ pub(crate) const SPARE_BYTES: usize = 128 << 10;
 /// How far a thread's bytes in use may move before it adds them to the shared peak.
 pub(crate) const UNPUBLISHED_BYTES: usize = 96 << 10;
 pub(crate) const POOL_BYTES: usize = 1 << 20;
-pub(crate) const POOL_LARGEST: usize = 136 << 10;
+pub(crate) const POOL_LARGEST: usize = 272 << 10;
 
 pub(crate) const CLASS_COUNT: usize = 56;
 /// The classes below a cache line. Each has a second bin, for blocks that are to be sent home.

@@ -82,8 +82,8 @@ fn obtain_large(
     if growing {
         upkeep::note_block_apart();
     }
-    let dense = HEAP.allows_dense(size) && (has_grown || density::expects_dense(size));
     let held = HEAP.limited().held();
+    let dense = HEAP.allows_dense(size) && (has_grown || density::expects_dense(size, held));
     let block = HEAP.allocate_large(
         own,
         Request::new(size).with_align(align).with_dense(dense).with_growing(growing),

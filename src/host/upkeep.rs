@@ -9,7 +9,7 @@
 //!
 //! Every atomic here is Relaxed. They are thresholds, and a stale one only shifts a purge.
 
-use super::geometry::{ORDERS, UNIT};
+use super::geometry::{ORDERS, POOL_BYTES, UNIT};
 use super::heap::{Owned, Victims};
 use super::{HEAP, history, purger, thread};
 use crate::layer::Locked;
@@ -25,8 +25,9 @@ const SMALL_CHANGE: usize = MIB;
 /// A threaded heap gets its purging thread when it holds this much.
 const PURGER_FROM: usize = 8 * MIB;
 /// Free memory that may stay when nothing would return it later.
-const BASE_CAP: usize = 72 * MIB;
+const BASE_CAP: usize = 60 * MIB;
 const LARGEST_BONUS: usize = 1024 * MIB;
+const LARGEST_POOL: usize = 64 * MIB;
 const LEAST_GROWTH_STEP: usize = 2 * MIB;
 const LARGEST_SLAB: usize = UNIT << (ORDERS - 1);
 const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
@@ -144,11 +145,18 @@ fn growth_step() -> usize {
     (HEAP.limited().held() / 32).max(LEAST_GROWTH_STEP)
 }
 
+/// The pool keeps threads off the buffer's lock, so it grows with a heap that has several.
+fn resize_pool() {
+    let share = if THREADS.load(Relaxed) > 1 { HEAP.limited().held() / 12 } else { 0 };
+    HEAP.pool().set_cap(share.clamp(POOL_BYTES, LARGEST_POOL));
+}
+
 /// One round. Returns whether any memory went back.
 pub(super) fn decay_with_time(own: Option<Owned<'_>>) -> bool {
     let mut purges = HISTORY.lock();
     purges.last_decay = sys::now();
     HEAP.reclaim(own, Victims::Idle);
+    resize_pool();
     let given = HEAP.buffered().decay(allowance());
     history::note();
     if given != 0 {
@@ -163,7 +171,8 @@ pub(super) fn decay_with_time(own: Option<Owned<'_>>) -> bool {
 fn decay_with_growth() {
     let Some(_history) = HISTORY.try_lock() else { return };
     HEAP.pool().flush();
-    HEAP.buffered().purge_aged_holes(LARGEST_SLAB, 2 * allowance());
+    resize_pool();
+    HEAP.buffered().purge_aged_holes(LARGEST_SLAB, allowance() / 2);
     if GREW_APART.swap(false, Relaxed) {
         HEAP.buffered().purge_aged_stretches(allowance());
     }

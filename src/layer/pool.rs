@@ -65,7 +65,7 @@ pub struct CachedClass {
 pub struct Pool<S: Source> {
     inner: S,
     name: &'static str,
-    cap: usize,
+    cap: AtomicUsize,
     largest: usize,
     cached: AtomicUsize,
     entries: Arena<Entry>,
@@ -80,7 +80,7 @@ impl<S: Source> Pool<S> {
             Self {
                 inner,
                 name,
-                cap,
+                cap: AtomicUsize::new(cap),
                 largest: cap,
                 cached: AtomicUsize::new(0),
                 entries: Arena::new(256),
@@ -92,8 +92,14 @@ impl<S: Source> Pool<S> {
 
     /// Passes blocks of more than `bytes` straight through.
     pub const fn with_largest_block(mut self, bytes: usize) -> Self {
-        self.largest = if bytes < self.cap { bytes } else { self.cap };
+        self.largest = if bytes < self.largest { bytes } else { self.largest };
         self
+    }
+
+    /// Changes the cap, but not which sizes are kept. What is over it stays until it is used.
+    pub(crate) fn set_cap(&self, bytes: usize) {
+        // ORDERING: Relaxed, as for every use of it. A setting.
+        self.cap.store(bytes, Relaxed);
     }
 
     /// The source inside.
@@ -177,7 +183,8 @@ impl<S: Source> Pool<S> {
 
     fn keep(&self, block: Block<S::Space>) -> Option<()> {
         let (class, size) = self.class_for(block.size)?;
-        let added = |cached: usize| cached.checked_add(size).filter(|&sum| sum <= self.cap);
+        let cap = self.cap.load(Relaxed);
+        let added = |cached: usize| cached.checked_add(size).filter(|&sum| sum <= cap);
         self.cached.fetch_update(Relaxed, Relaxed, added).ok()?;
         let entry = self.unused.pop(&self.entries).or_else(|| self.entries.add(&self.inner).ok());
         let Some((id, entry)) = entry else {
