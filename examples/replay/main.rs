@@ -130,3 +130,31 @@ fn main() -> ExitCode {
     }
     ExitCode::SUCCESS
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trackers_log_replays_to_the_same_peaks() {
+        let device = SimulatedDevice::with_backing(ROOMY, Backing::Segments);
+        let (gpu, mut log) = (device.heap(), Vec::new());
+        gpu.tracker().start();
+        let buffer = |size| gpu.default_stream().zeros::<u8>(size).unwrap();
+        let _kept = [700, 30 << 20, 5 << 20].map(|size| (buffer(size), buffer(2 * size)).0);
+        gpu.tracker().write_trace(&mut log).unwrap();
+
+        let trace = Trace::parse(&log).unwrap();
+        let replayed = replay(&trace, ROOMY, Backing::Segments).ok().unwrap().counts;
+        assert_eq!(trace.peak_live, gpu.tracker().totals().peak_requested);
+        assert_eq!(replayed.peak_reserved, gpu.stats().max_bytes_held);
+    }
+
+    #[test]
+    fn the_smallest_card_completes_the_sample_and_a_smaller_one_does_not() {
+        let trace = Trace::parse(include_bytes!("mlp.trace")).unwrap();
+        let smallest = min_capacity(&trace, 1 << 36, Backing::Mapped).ok().unwrap();
+        assert!(replay(&trace, smallest, Backing::Mapped).is_ok() && smallest >= trace.peak_live);
+        assert!(replay(&trace, smallest - smallest / 500, Backing::Mapped).is_err());
+    }
+}

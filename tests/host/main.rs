@@ -8,6 +8,8 @@ mod calls;
 #[cfg(feature = "checked")]
 mod checked;
 mod counters;
+#[cfg(feature = "cuda")]
+mod device;
 #[cfg(target_os = "linux")]
 mod footprint;
 #[cfg(target_os = "linux")]
@@ -39,6 +41,8 @@ fn main() -> std::process::ExitCode {
         #[cfg(feature = "checked")]
         checked::cases(),
         counters::cases(),
+        #[cfg(feature = "cuda")]
+        device::cases(),
         #[cfg(target_os = "linux")]
         footprint::cases(),
         #[cfg(target_os = "linux")]

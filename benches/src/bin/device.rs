@@ -26,16 +26,28 @@ fn main() -> Result<(), DeviceError> {
         let all =
             (0..2 * LIVE).map(|_| allocate(rng.size(8, 22))).collect::<Result<Vec<_>, _>>()?;
         let live: Vec<_> = all.into_iter().step_by(2).collect();
-        for size in [512, 64 << 10, 1 << 20, 3 << 20, 64 << 20] {
-            drop(allocate(size)?);
+        let new_each_time: Vec<_> = (0..4096).map(|_| (1 << 20) + rng.size(20, 22)).collect();
+        let patterns: [(&str, &[usize]); 5] = [
+            ("512 B", &[512]),
+            ("1 MiB", &[1 << 20]),
+            ("64 MiB", &[64 << 20]),
+            ("six sizes in turn", &[256, 4 << 10, 300_000, 2 << 20, 5 << 20, 16 << 20]),
+            ("2 to 5 MiB, new each time", &new_each_time),
+        ];
+        for (pattern, sizes) in patterns {
+            let pairs = || {
+                let mut sizes = sizes.iter().cycle().take(PAIRS);
+                sizes.try_for_each(|&size| allocate(black_box(size)).map(drop))
+            };
+            pairs()?;
             let (calls, mut fastest) = (device.counts().driver_calls, f64::MAX);
             for _ in 0..RUNS {
                 let start = Instant::now();
-                (0..PAIRS).try_for_each(|_| allocate(black_box(size)).map(drop))?;
+                pairs()?;
                 fastest = fastest.min(start.elapsed().as_secs_f64() * 1e9 / PAIRS as f64);
             }
             let calls = (device.counts().driver_calls - calls) as f64 / (RUNS * PAIRS) as f64;
-            println!("| {name} | {size} | {fastest:.0} | {calls} |");
+            println!("| {name} | {pattern} | {fastest:.0} | {calls} |");
         }
         drop(live);
     }

@@ -10,8 +10,11 @@ use crate::source::Block;
 use std::mem;
 use std::sync::{Arc, OnceLock};
 
+/// Boxed, since it is moved many times on a warm request. The shelf keeps the box.
+pub(super) type Grant = Box<Granted>;
+
 /// A block, and the way back for it.
-pub(super) struct Grant {
+pub(super) struct Granted {
     pub(super) lane: Arc<Lane>,
     pub(super) tier: Tier,
     pub(super) block: Block<Device>,

@@ -1,13 +1,14 @@
-//! One kind of a device's memory: its lanes, and what happens when a request misses.
+//! One kind of a device's memory: serving a request, and what happens when it misses.
 
-use super::allocation::{Allocation, Grant};
+use super::allocation::{Allocation, Grant, Granted};
 use super::backend::{Backend, Backing, Device};
-use super::driver::{Access, Code, Keeper, Memory, RawStream};
+use super::driver::{Access, Code, Memory};
 use super::gpu::Gpu;
 use super::lane::{Lane, Tier};
 use super::ledger::{Entry, Holder, Ledger};
 use super::pending::Pending;
-use super::queue::{Queue, this_thread};
+use super::queue::Queue;
+use super::shelf::Shelf;
 use super::uses::Use;
 use crate::layer::{Limited, Locked, Refusal, Retry, Tracker};
 use crate::observe::Timeline;
@@ -62,8 +63,10 @@ pub(crate) struct Arena {
     pub(crate) capacity: usize,
     pub(crate) retry: Retry<Stock>,
     /// A lane leaves only in `retire_lanes`, so no buffer's drop is ever the lane's too.
-    lanes: Locked<Vec<Arc<Lane>>>,
+    pub(super) lanes: Locked<Vec<Arc<Lane>>>,
     pending: Pending,
+    /// Held while blocks are off the shelf, so that a request does not fail for want of them.
+    clearing: Locked<()>,
     pub(crate) tracker: Tracker,
     pub(crate) timeline: Timeline,
 }
@@ -86,6 +89,7 @@ impl Arena {
             retry: Retry::new(Stock { limited, ledger: Ledger::new() }, wait),
             lanes: Locked::new(Vec::new()),
             pending: Pending::new(),
+            clearing: Locked::new(()),
             tracker: Tracker::new(|_| ()),
             timeline: Timeline::new(),
         }
@@ -114,83 +118,6 @@ impl Arena {
     #[inline]
     pub(super) fn is_tight(&self) -> bool {
         self.limited().peak() > self.most() / 4 * 3
-    }
-
-    pub(crate) fn lanes(&self) -> Vec<Arc<Lane>> {
-        self.lanes.lock().clone()
-    }
-
-    /// The lane of the stream that `raw` means on this thread, if the heap holds that stream.
-    pub(crate) fn find_lane(&self, raw: RawStream) -> Option<Arc<Lane>> {
-        find(&self.lanes.lock(), raw)
-    }
-
-    /// Like `find_lane`, and starts to hold the stream if need be.
-    pub(crate) fn lane_for(
-        &'static self,
-        raw: RawStream,
-        keeper: impl FnOnce() -> Box<dyn Keeper>,
-    ) -> Result<Arc<Lane>, Code> {
-        self.gpu.health()?;
-        if let Some(lane) = self.find_lane(raw) {
-            return Ok(lane);
-        }
-        let thread = match (raw, this_thread()) {
-            // The legacy stream is ordered with an exiting thread's own.
-            (RawStream::PER_THREAD, None) => return self.default_lane(RawStream::LEGACY),
-            (RawStream::PER_THREAD, thread) => thread,
-            _ => None,
-        };
-        self.retire_lanes();
-        let queue = Arc::new(Queue::new(self.gpu, raw, keeper(), thread));
-        let new = Lane::new(self, Some(queue), false);
-        let mut lanes = self.lanes.lock();
-        Ok(find(&lanes, raw).unwrap_or_else(|| {
-            lanes.push(Arc::clone(&new));
-            Arc::clone(&new)
-        }))
-    }
-
-    /// `raw` is the legacy or the per-thread stream.
-    pub(crate) fn default_lane(&'static self, raw: RawStream) -> Result<Arc<Lane>, Code> {
-        self.lane_for(raw, || self.gpu.driver.default_stream(raw))
-    }
-
-    pub(crate) fn new_stream_lane(&'static self) -> Result<Arc<Lane>, Code> {
-        let (raw, keeper) = self.gpu.call(|driver| driver.new_stream())?;
-        self.lane_for(raw, || keeper)
-    }
-
-    /// A lane whose free blocks no stream may still touch.
-    pub(crate) fn add_host_lane(&'static self) -> Arc<Lane> {
-        self.add(Lane::new(self, None, false))
-    }
-
-    pub(super) fn add_private_lane(&'static self, queue: &Arc<Queue>) -> Arc<Lane> {
-        self.add(Lane::new(self, Some(Arc::clone(queue)), true))
-    }
-
-    fn add(&self, lane: Arc<Lane>) -> Arc<Lane> {
-        self.lanes.lock().push(Arc::clone(&lane));
-        lane
-    }
-
-    /// Gives back the memory of streams and graphs that are gone, and lets go of the streams.
-    fn retire_lanes(&self) -> usize {
-        let is_over = |lane: &Arc<Lane>, owners: usize| {
-            let abandoned = || lane.queue.as_ref().is_some_and(|queue| queue.is_abandoned());
-            Arc::strong_count(lane) == owners && (lane.is_private || abandoned())
-        };
-        // They stay listed while they empty, so that a failed request finds their memory.
-        let over: Vec<_> = self.lanes.lock().iter().filter(|it| is_over(it, 1)).cloned().collect();
-        let given = over.iter().map(|lane| lane.trim()).sum();
-        if !over.is_empty() {
-            let is_done = |lane: &Arc<Lane>| {
-                over.iter().any(|it| Arc::ptr_eq(it, lane)) && is_over(lane, 2) && lane.held() == 0
-            };
-            self.lanes.lock().retain(|lane| !is_done(lane));
-        }
-        given
     }
 
     /// Grants `size` bytes for use on the stream of `lane`, which is the calling thread's.
@@ -232,7 +159,26 @@ impl Arena {
         size: usize,
         site: &'static Location<'static>,
     ) -> Result<Allocation, Refusal> {
+        let shelved = || self.ledger().reissue(lane, lane.granted_size(size)?, size, site);
+        let allocation = match shelved() {
+            Some(grant) => self.hand_out(grant, size),
+            None => return self.allocate_from_layers(lane, size, site),
+        };
+        self.retry.watch_use();
+        Ok(allocation)
+    }
+
+    #[inline(never)]
+    fn allocate_from_layers(
+        &self,
+        lane: &Arc<Lane>,
+        size: usize,
+        site: &'static Location<'static>,
+    ) -> Result<Allocation, Refusal> {
         let tier = Tier::of(size);
+        if tier == Tier::Large {
+            self.clear_shelf(Shelf::take_large);
+        }
         let Some(block) = lane.take_cached(tier, size) else {
             return self.allocate_after_miss(lane, size, site);
         };
@@ -241,7 +187,6 @@ impl Arena {
         Ok(allocation)
     }
 
-    #[inline]
     fn grant(
         &self,
         lane: &Arc<Lane>,
@@ -252,11 +197,16 @@ impl Arena {
     ) -> Allocation {
         let (start, size, holder) = (block.addr.get(), block.size, Holder::Site(site));
         let slot = self.ledger().add(Entry { start, size, requested, holder });
-        self.tracker.note_grant(start, requested, size);
+        self.hand_out(Box::new(Granted { lane: Arc::clone(lane), tier, block, slot }), requested)
+    }
+
+    #[inline]
+    fn hand_out(&self, grant: Grant, requested: usize) -> Allocation {
+        self.tracker.note_grant(grant.block.addr.get(), requested, grant.block.size);
         if self.ledger().allocs().is_multiple_of(ALLOCATIONS_PER_POINT) {
             self.note_use();
         }
-        Allocation::new(Grant { lane: Arc::clone(lane), tier, block, slot })
+        Allocation::new(grant)
     }
 
     #[cold]
@@ -268,6 +218,7 @@ impl Arena {
     ) -> Result<Allocation, Refusal> {
         let tier = Tier::of(size);
         let last_error = Cell::new(None);
+        self.clear_shelf(Shelf::take_all);
         self.retire_lanes();
         let attempt = || {
             if size > self.most() {
@@ -275,6 +226,9 @@ impl Arena {
             }
             // Growing comes before waiting and borrowing, which tie streams together.
             let has_failed = last_error.get().is_some();
+            if has_failed {
+                self.clear_shelf(Shelf::take_all);
+            }
             self.pending.collect(has_failed);
             match lane.allocate(tier, size) {
                 Ok(block) => Ok(self.grant(lane, tier, block, size, site)),
@@ -324,14 +278,24 @@ impl Arena {
     #[inline]
     pub(super) fn free(&self, grant: Grant, uses: Vec<Use>) {
         self.tracker.note_release(grant.block.addr.get());
-        self.ledger().remove(grant.slot);
-        if uses.is_empty() && !grant.lane.passes_through() {
-            // SAFETY: the grant ends here, and no other stream's work is unordered with the lane's.
-            unsafe { grant.lane.release(grant.tier, grant.block) };
-        } else {
+        let unshelved = if !uses.is_empty() || grant.lane.passes_through() {
+            self.ledger().remove(grant.slot);
             self.pending.add(grant, uses);
-        }
+            None
+        } else {
+            self.ledger().shelve(grant)
+        };
+        // SAFETY: the grant ends here, and no other stream's work is unordered with the lane's.
+        unshelved.inspect(|grant| unsafe { grant.lane.release(grant.tier, grant.block) });
         self.retry.wake_waiters();
+    }
+
+    fn clear_shelf(&self, take: fn(&mut Shelf) -> Vec<Grant>) {
+        let _alone = self.clearing.lock();
+        for grant in self.ledger().take_from_shelf(take) {
+            // SAFETY: as in `free`, which put it there.
+            unsafe { grant.lane.release(grant.tier, grant.block) };
+        }
     }
 
     /// Waits for the work on freed blocks, and gives back all that it can. Wakes nobody.
@@ -340,6 +304,7 @@ impl Arena {
             return 0;
         }
         let before = self.limited().held();
+        self.clear_shelf(Shelf::take_all);
         self.pending.collect(true);
         // Blocks that pass through have reached the driver by now.
         let passed = before.saturating_sub(self.limited().held());
@@ -372,9 +337,4 @@ impl Arena {
             self.retry.reset_counts();
         }
     }
-}
-
-fn find(lanes: &[Arc<Lane>], raw: RawStream) -> Option<Arc<Lane>> {
-    let is_it = |queue: &Arc<Queue>| queue.raw == raw && queue.is_here();
-    lanes.iter().find(|lane| !lane.is_private && lane.queue.as_ref().is_some_and(is_it)).cloned()
 }

@@ -19,6 +19,9 @@ const POOL_CAP: usize = 4 * MIB;
 /// Blocks of under half this size share a segment of this size.
 const SHARED_SEGMENT: usize = 20 * MIB;
 
+/// How many times its peak a lane may give back to avoid a new one.
+const CHURN_PER_PEAK: usize = 8;
+
 fn small_segment(_size: usize, _reserved: usize) -> usize {
     2 * MIB
 }
@@ -126,6 +129,7 @@ impl Lane {
         }
     }
 
+    #[inline]
     pub(crate) fn granted_size(&self, size: usize) -> Option<usize> {
         match (&self.cache, Tier::of(size)) {
             (Cache::Tiers { small, .. }, Tier::Small) => small.granted_size(size),
@@ -166,7 +170,8 @@ impl Lane {
             return;
         }
         let churn = self.churn.load(Relaxed);
-        let given = if churn < limited.peak() { large.give_back(excess) } else { 0 };
+        let given =
+            if churn / CHURN_PER_PEAK < limited.peak() { large.give_back(excess) } else { 0 };
         self.churn.store(churn.saturating_add(given), Relaxed);
     }
 

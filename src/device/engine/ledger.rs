@@ -1,5 +1,8 @@
 //! Who has which block, and the counts that follow from it.
 
+use super::allocation::Grant;
+use super::lane::Lane;
+use super::shelf::Shelf;
 use crate::layer::Locked;
 use crate::stats::Stats;
 use crate::sys::sync::Ordering::Relaxed;
@@ -37,6 +40,7 @@ pub(crate) struct Entry {
 struct Slots {
     entries: Vec<Option<Entry>>,
     vacant: Vec<usize>,
+    shelf: Shelf,
 }
 
 pub(crate) struct Ledger {
@@ -63,7 +67,28 @@ impl Ledger {
     /// Returns the entry's slot.
     #[inline]
     pub(super) fn add(&self, entry: Entry) -> usize {
+        self.add_to(&mut self.slots.lock(), entry)
+    }
+
+    /// Hands out a block of `size` bytes from the shelf.
+    #[inline]
+    pub(super) fn reissue(
+        &self,
+        lane: &Arc<Lane>,
+        size: usize,
+        requested: usize,
+        site: &'static Location<'static>,
+    ) -> Option<Grant> {
         let slots = &mut *self.slots.lock();
+        let mut grant = slots.shelf.take(lane, size)?;
+        let (start, holder) = (grant.block.addr.get(), Holder::Site(site));
+        grant.slot = self.add_to(slots, Entry { start, size, requested, holder });
+        Some(grant)
+    }
+
+    #[inline(always)]
+    fn add_to(&self, slots: &mut Slots, entry: Entry) -> usize {
+        slots.shelf.note_grant(entry.start, entry.size);
         let in_use = self.in_use() + entry.size;
         self.in_use.store(in_use, Relaxed);
         self.allocs.store(self.allocs() + 1, Relaxed);
@@ -79,7 +104,23 @@ impl Ledger {
 
     #[inline]
     pub(super) fn remove(&self, slot: usize) {
+        self.remove_from(&mut self.slots.lock(), slot);
+    }
+
+    /// Like `remove`, and keeps the block on the shelf. Returns the one that had to make room.
+    #[inline]
+    pub(super) fn shelve(&self, grant: Grant) -> Option<Grant> {
         let slots = &mut *self.slots.lock();
+        self.remove_from(slots, grant.slot);
+        slots.shelf.put(grant)
+    }
+
+    pub(super) fn take_from_shelf(&self, take: fn(&mut Shelf) -> Vec<Grant>) -> Vec<Grant> {
+        take(&mut self.slots.lock().shelf)
+    }
+
+    #[inline]
+    fn remove_from(&self, slots: &mut Slots, slot: usize) {
         if let Some(entry) = slots.entries[slot].take() {
             self.in_use.store(self.in_use() - entry.size, Relaxed);
             slots.vacant.push(slot);

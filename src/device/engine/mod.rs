@@ -1,7 +1,7 @@
 //! The device heap without its types and without cudarc, so that loom can run it.
 //!
 //! ```text
-//! Arena      one kind of memory: Retry, the ledger of holders, frees that wait for a fence
+//! Arena      one kind of memory: Retry, the ledger and its shelf, frees that wait for a fence
 //! Lane       one stream's cache: Pool over Buffered for small blocks, Buffered for large ones
 //! Gate       lets a lane's memory leave only after the stream's queued work
 //! Limited    counts and caps what all lanes hold
@@ -17,7 +17,7 @@
 //!
 //! # Progress
 //!
-//! Blocking. Locks are taken in the order `collecting`, a layer's own or a buffer's users', a queue's
+//! Blocking. Locks are taken in the order `clearing` or `collecting`, a layer's own or a buffer's users', a queue's
 //! `scope`, the lists. The GPU is waited for under none of the locks that a warm request takes.
 
 pub(crate) mod allocation;
@@ -28,7 +28,9 @@ pub(crate) mod driver;
 mod gate;
 pub(crate) mod gpu;
 pub(crate) mod lane;
+mod lanes;
 pub(crate) mod ledger;
 mod pending;
 pub(crate) mod queue;
+mod shelf;
 mod uses;

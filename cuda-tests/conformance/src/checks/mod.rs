@@ -1,0 +1,41 @@
+//! The checks. Each leaves no buffer behind.
+
+mod budget;
+mod buffers;
+mod interop;
+
+use millpond::DeviceHeap;
+
+pub enum Outcome {
+    Passed,
+    Skipped(&'static str),
+}
+
+type Result = anyhow::Result<Outcome>;
+pub type Check = (&'static str, fn(&'static DeviceHeap) -> Result);
+
+const MIB: usize = 1 << 20;
+
+macro_rules! checks {
+    ($($module:ident::$name:ident),* $(,)?) => { &[$((stringify!($name), $module::$name)),*] };
+}
+
+pub const ON_ANY_DEVICE: &[Check] = checks![
+    buffers::values_come_back,
+    buffers::bad_lengths_are_errors,
+    buffers::a_stream_reuses_its_own_at_once,
+    buffers::reuse_waits_for_another_streams_read,
+    buffers::pinned_memory_outlives_its_copy,
+    buffers::a_graph_keeps_its_memory,
+    budget::the_limit_names_the_holders,
+    budget::a_waiter_gets_what_a_listener_drops,
+];
+
+pub const ON_CUDA: &[Check] = checks![
+    interop::a_kernel_runs_across_streams,
+    interop::cudarc_copies_take_the_buffers,
+    interop::cublas_takes_the_buffers,
+    interop::each_threads_default_stream_is_its_own,
+    interop::a_foreign_capture_is_refused_and_survives,
+    interop::the_drivers_pool_is_measured_and_trimmed,
+];

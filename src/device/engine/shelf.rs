@@ -1,0 +1,82 @@
+//! The blocks that were dropped last, kept whole for a request of the same lane and size.
+//!
+//! It is to a device what a thread's bins are to the host: a warm request takes the ledger's lock
+//! and nothing else. It is emptied into the layers before the heap grows, waits or trims.
+//!
+//! A large block that stays unmerged changes where later ones land, which costs a model up to a
+//! fifth more memory. So only a *temporary* is kept: one that was dropped before any other large
+//! block came or went, and that the best fit would put in the same place again.
+
+use super::allocation::Grant;
+use super::lane::{Lane, Tier};
+use std::sync::Arc;
+
+const SET_BITS: u32 = 6;
+const LARGE_SET: usize = 1 << SET_BITS;
+const WAYS: usize = 6;
+/// After this many temporaries in a row the next is likely one too, and may land anywhere.
+const LONG_STREAK: u32 = 16;
+
+pub(super) struct Shelf {
+    /// Small blocks by a hash of their size, and then the large ones. Each has its newest first.
+    sets: Vec<[Option<Grant>; WAYS]>,
+    /// The latest large block, while it could still be a temporary.
+    candidate: Option<usize>,
+    /// How many of the last large blocks were temporaries.
+    streak: u32,
+}
+
+impl Default for Shelf {
+    fn default() -> Self {
+        let sets = (0..=LARGE_SET).map(|_| Default::default()).collect();
+        Self { sets, candidate: None, streak: 0 }
+    }
+}
+
+impl Shelf {
+    #[inline]
+    fn set_for(&mut self, size: usize) -> &mut [Option<Grant>; WAYS] {
+        let hash = (size as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - SET_BITS);
+        &mut self.sets[if Tier::of(size) == Tier::Small { hash as usize } else { LARGE_SET }]
+    }
+
+    /// Call for every block that is handed out.
+    #[inline]
+    pub(super) fn note_grant(&mut self, start: usize, size: usize) {
+        if Tier::of(size) == Tier::Large && self.candidate.replace(start).is_some() {
+            self.streak = 0;
+        }
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self, lane: &Arc<Lane>, size: usize) -> Option<Grant> {
+        if Tier::of(size) == Tier::Large && (self.streak == 0 || self.candidate.is_some()) {
+            return None;
+        }
+        let fits = |grant: &mut Grant| grant.block.size == size && Arc::ptr_eq(&grant.lane, lane);
+        self.set_for(size).iter_mut().find_map(|way| way.take_if(fits))
+    }
+
+    /// Returns the block that is not kept: this one, or one that had to make room.
+    #[inline]
+    pub(super) fn put(&mut self, grant: Grant) -> Option<Grant> {
+        if Tier::of(grant.block.size) == Tier::Large {
+            if self.candidate.take() != Some(grant.block.addr.get()) {
+                self.streak = 0;
+                return Some(grant);
+            }
+            self.streak = self.streak.saturating_add(1);
+        }
+        self.set_for(grant.block.size).iter_mut().try_fold(grant, |newer, way| way.replace(newer))
+    }
+
+    /// The blocks that have to merge before a large one is placed.
+    pub(super) fn take_large(&mut self) -> Vec<Grant> {
+        let may_stay = self.streak >= LONG_STREAK && self.candidate.is_none();
+        self.sets[LARGE_SET].iter_mut().filter_map(|way| way.take_if(|_| !may_stay)).collect()
+    }
+
+    pub(super) fn take_all(&mut self) -> Vec<Grant> {
+        self.sets.iter_mut().flatten().filter_map(Option::take).collect()
+    }
+}

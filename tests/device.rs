@@ -1,0 +1,167 @@
+//! The device heap on the simulated device. `cuda-tests/` has what needs a driver.
+
+#![cfg(feature = "cuda")]
+
+use millpond::Pressure;
+use millpond::device::{Backing, Cause, DeviceBuffer, DeviceError, SimulatedDevice, Stream};
+use std::time::Duration;
+
+#[global_allocator]
+static HEAP: millpond::HostHeap = millpond::HostHeap;
+
+const MIB: usize = 1 << 20;
+const BACKINGS: [Backing; 3] = [Backing::Segments, Backing::Mapped, Backing::PassThrough];
+
+fn card(mebibytes: usize, backing: Backing) -> (SimulatedDevice, Stream) {
+    let device = SimulatedDevice::with_backing(mebibytes * MIB, backing);
+    device.heap().set_retry(Duration::ZERO);
+    (device, device.heap().new_stream().unwrap())
+}
+
+fn bytes(stream: &Stream, mebibytes: usize) -> DeviceBuffer<u8> {
+    stream.zeros(mebibytes * MIB).unwrap()
+}
+
+fn cause(stream: &Stream, mebibytes: usize) -> Option<Cause> {
+    match stream.zeros::<u8>(mebibytes * MIB) {
+        Err(DeviceError::OutOfMemory(error)) => Some(error.cause),
+        other => other.map(|_| None).unwrap(),
+    }
+}
+
+#[test]
+fn the_error_names_each_cause() {
+    let (device, stream) = card(100, Backing::Segments);
+    assert_eq!(cause(&stream, 101), Some(Cause::TooLarge));
+    device.set_other_users(70 * MIB);
+    assert_eq!(cause(&stream, 40), Some(Cause::OtherUsers));
+    device.set_other_users(0);
+    let _live = bytes(&stream, 70);
+    assert_eq!(cause(&stream, 40), Some(Cause::LiveBuffers));
+    device.heap().set_limit(Some(80 * MIB));
+    assert_eq!(
+        (cause(&stream, 20), device.heap().pressure()),
+        (Some(Cause::Limit), Pressure::High)
+    );
+}
+
+#[test]
+fn mapping_cures_fragmentation() {
+    for (backing, expected) in
+        [(Backing::Segments, Some(Cause::Fragmentation)), (Backing::Mapped, None)]
+    {
+        let (_, stream) = card(100, backing);
+        let all: Vec<_> = (0..25).map(|_| bytes(&stream, 4)).collect();
+        let _every_other: Vec<_> = all.into_iter().step_by(2).collect();
+        assert_eq!(cause(&stream, 40), expected);
+    }
+}
+
+#[test]
+fn a_full_card_lends_between_streams_in_order() {
+    let (device, first) = card(20, Backing::Segments);
+    let (_pin, freed) = (bytes(&first, 2), bytes(&first, 16));
+    let address = freed.address();
+    drop(freed);
+    assert_eq!(bytes(&device.heap().new_stream().unwrap(), 16).address(), address);
+    assert_eq!((bytes(&first, 16).address(), device.violations()), (address, vec![]));
+}
+
+#[test]
+fn the_simulation_flags_a_use_that_the_heap_cannot_see() {
+    let (device, stream) = card(100, Backing::Segments);
+    let buffer = bytes(&stream, 1);
+    stream.synchronize().unwrap();
+    device.write_untracked(&device.heap().new_stream().unwrap(), buffer.address(), 100);
+    drop(buffer);
+    assert!(device.violations().is_empty());
+    bytes(&stream, 1);
+    assert!(device.violations()[0].contains("not ordered after"));
+}
+
+#[test]
+fn bytes_that_are_never_written_cost_the_host_nothing() {
+    let (_, stream) = card(80 << 10, Backing::Segments);
+    let (back, usage) = millpond::testing::measure(|| {
+        let (mut first, mut second) = (bytes(&stream, 30 << 10), bytes(&stream, 30 << 10));
+        stream.copy_in(&[1, 2], first.slice_mut(20 << 30..(20 << 30) + 2).unwrap()).unwrap();
+        stream.copy(&first, &mut second).unwrap();
+        stream.download(second.slice((20 << 30) - 1..(20 << 30) + 2).unwrap()).unwrap()
+    });
+    assert!(back == [0, 1, 2] && usage.peak_bytes < 64 << 10, "{usage}");
+}
+
+/// Each buffer starts with a byte that is known, and that any stream may read or replace.
+fn shuffle(streams: &[Stream], device: SimulatedDevice, seed: u64) {
+    let (mut rng, mut live) =
+        (fastrand::Rng::with_seed(seed), Vec::<(DeviceBuffer<u8>, u8)>::new());
+    for _ in 0..1500 {
+        let (stream, which) =
+            (&streams[rng.usize(..streams.len())], rng.usize(..live.len().max(1)));
+        match rng.u32(..100) {
+            action if action < 30 || live.is_empty() => {
+                let bits = [4, 9, 12, 19, 21, 22, 24][rng.usize(..7)];
+                match stream.zeros(rng.usize(2..=3) << bits) {
+                    Ok(buffer) => live.push((buffer, 0)),
+                    Err(error) => assert!(matches!(error, DeviceError::OutOfMemory(_)), "{error}"),
+                }
+            }
+            30..58 => drop(live.swap_remove(which)),
+            58..85 => {
+                let (from, value) = live.swap_remove(which);
+                if let Some((to, known)) = live.first_mut() {
+                    stream.copy(from.slice(..1).unwrap(), to.slice_mut(..1).unwrap()).unwrap();
+                    *known = value;
+                }
+                live.push((from, value));
+            }
+            85..90 => {
+                let (buffer, known) = &mut live[which];
+                *known = rng.u8(..);
+                let staged = device.heap().pinned_from(&[*known]).unwrap();
+                stream.copy_in_pinned(&staged, buffer.slice_mut(..1).unwrap()).unwrap();
+            }
+            90..98 => assert_eq!(
+                stream.download(live[which].0.slice(..1).unwrap()).unwrap(),
+                [live[which].1]
+            ),
+            98 => device.finish_work(),
+            _ => _ = device.heap().trim(),
+        }
+    }
+}
+
+#[test]
+fn random_work_on_several_streams_and_threads_is_always_in_order() {
+    for (seed, backing) in (0..).zip(BACKINGS.repeat(3)) {
+        let (device, stream) = card(160, backing);
+        let gpu = device.heap();
+        let streams = [stream, gpu.new_stream().unwrap(), gpu.default_stream()];
+        std::thread::scope(|scope| {
+            scope.spawn(|| shuffle(&streams, device, 2 * seed));
+            shuffle(&streams, device, 2 * seed + 1);
+        });
+        gpu.trim();
+        assert_eq!(device.violations(), Vec::<String>::new(), "{backing:?}");
+        assert_eq!(
+            (device.counts().reserved, gpu.stats().bytes_held, gpu.pinned_stats().bytes_held),
+            (0, 0, 0)
+        );
+        assert!(gpu.stats().num_failures != 0, "the card was never full");
+    }
+}
+
+#[test]
+fn tracking_has_each_buffers_sizes_and_writes_a_trace() {
+    let (device, stream) = card(100, Backing::Segments);
+    let (gpu, old) = (device.heap(), bytes(&stream, 1));
+    gpu.tracker().start();
+    let buffer = stream.zeros::<u32>(75).unwrap();
+    drop((old, bytes(&stream, 3)));
+    let block = gpu.tracker().block(buffer.address() as usize).unwrap();
+    assert_eq!((block.id, block.requested, Some(block.granted)), (1, 300, gpu.granted_size(300)));
+    assert_eq!(gpu.tracker().totals().peak_granted, 512 + 3 * MIB);
+    let mut trace = Vec::new();
+    gpu.tracker().write_trace(&mut trace).unwrap();
+    assert!(trace.ends_with(b"\na 1 300\na 2 3145728\nf 2\n"));
+}
