@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # Each function sets up cargo for one target. Sourced by .ci/cross.
 
 # use_target NAME TRIPLE [LINKER [RUNNER]]. Each name has a build folder of its own, so that a
@@ -20,13 +21,14 @@ build_std() {
 use_aarch64() {
   need_packages qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
   use_target aarch64 aarch64-unknown-linux-gnu aarch64-linux-gnu-gcc "qemu-aarch64 -p $1"
-  export RUSTFLAGS=-Ctarget-feature=+crt-static
+  export RUSTFLAGS=-Ctarget-feature=+crt-static HOST_TEST_RUNNER="qemu-aarch64 -p $1"
 }
 
 use_powerpc() {
   need_packages qemu-user gcc-powerpc-linux-gnu libc6-dev-powerpc-cross
   use_target powerpc powerpc-unknown-linux-gnu powerpc-linux-gnu-gcc \
     "qemu-ppc -L /usr/powerpc-linux-gnu"
+  export HOST_TEST_RUNNER="qemu-ppc -L /usr/powerpc-linux-gnu"
   build_std
 }
 

@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # Installs toolchains and emulators, each only if it is missing. Sourced by .ci/cross.
 
 # The newest Rust for which conda-forge has an aarch64 Linux standard library.
@@ -6,17 +7,35 @@ PREBUILT_TARGETS=(
   aarch64-unknown-linux-gnu aarch64-apple-darwin x86_64-pc-windows-msvc wasm32-unknown-unknown
 )
 
+# need_conda PREFIX PACKAGE...
+need_conda() {
+  [ ! -d "$1/bin" ] || return 0
+  command -v micromamba >/dev/null ||
+    die "micromamba is not on the PATH. It installs ${*:2} from conda-forge."
+  micromamba create -y -q -p "$1" -c conda-forge --override-channels "${@:2}"
+}
+
 # Puts the cross toolchain first on the PATH.
 need_rust() {
-  local prefix=$CROSS_CACHE/rust packages=(rust rust-src "${PREBUILT_TARGETS[@]/#/rust-std-}")
-  if [ ! -x "$prefix/bin/cargo" ]; then
-    command -v micromamba >/dev/null ||
-      die "micromamba is not on the PATH. It installs Rust $RUST_VERSION and the standard" \
-        "libraries of the other targets from conda-forge. Install it, and run this again."
-    micromamba create -y -q -p "$prefix" -c conda-forge --override-channels \
-      "${packages[@]/%/=$RUST_VERSION}"
+  local packages=(rust rust-src "${PREBUILT_TARGETS[@]/#/rust-std-}")
+  need_conda "$CROSS_CACHE/rust" "${packages[@]/%/=$RUST_VERSION}"
+  export PATH=$CROSS_CACHE/rust/bin:$PATH
+}
+
+need_go() {
+  need_conda "$CROSS_CACHE/go" go-nocgo
+  export PATH=$CROSS_CACHE/go/bin:$PATH GOCACHE=$CROSS_CACHE/go-cache GOTOOLCHAIN=local CGO_ENABLED=0
+}
+
+# Unpacked rather than installed, so that no service starts.
+need_promtool() {
+  local folder=$CROSS_CACHE/prometheus
+  if [ ! -x "$folder/usr/bin/promtool" ]; then
+    mkdir -p "$folder"
+    as_root apt-get update
+    (cd "$folder" && apt-get download prometheus && dpkg -x prometheus_*.deb .)
   fi
-  export PATH=$prefix/bin:$PATH
+  export PATH=$folder/usr/bin:$PATH
 }
 
 as_root() {

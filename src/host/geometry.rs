@@ -18,7 +18,7 @@ pub(crate) const FIRST_SLAB_RECORDS: u32 = 256;
 /// Empty slabs of one order that a thread may keep, in bytes.
 pub(crate) const SPARE_BYTES: usize = 128 << 10;
 /// How far a thread's bytes in use may move before it adds them to the shared peak.
-pub(crate) const UNPUBLISHED_BYTES: usize = 96 << 10;
+pub(crate) const UNPUBLISHED_BYTES: usize = 80 << 10;
 pub(crate) const POOL_BYTES: usize = 1 << 20;
 pub(crate) const POOL_LARGEST: usize = 272 << 10;
 

@@ -77,14 +77,14 @@ fn the_purging_thread_can_be_turned_off() {
 }
 
 fn survivors_pin_little() {
-    const PHASE: usize = 32 * MIB;
+    const PHASE: usize = 128 * MIB;
     let mut rng = fastrand::Rng::with_seed(3);
-    let (mut lasting, mut passing) = (Vec::with_capacity(4 * KIB), Vec::with_capacity(PHASE / 32));
+    let (mut lasting, mut passing) = (Vec::with_capacity(16 * KIB), Vec::with_capacity(PHASE / 32));
     let lists = HEAP.stats().bytes_held;
     for size in (5..=12).map(|bits| 1 << bits) {
         for _ in 0..PHASE / size {
-            if rng.u32(..1000) == 0 { &mut lasting } else { &mut passing }
-                .push(Block::filled(size));
+            let block = std::hint::black_box(Box::<[u8]>::new_uninit_slice(size));
+            if rng.u32(..1000) == 0 { &mut lasting } else { &mut passing }.push(block);
         }
         passing.clear();
     }

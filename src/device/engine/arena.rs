@@ -1,7 +1,7 @@
 //! One kind of a device's memory: serving a request, and what happens when it misses.
 
 use super::allocation::{Allocation, Grant, Granted};
-use super::backend::{Backend, Backing, Device};
+use super::backend::{Backend, Backing, Device, backend_error};
 use super::driver::{Access, Code, Memory};
 use super::gpu::Gpu;
 use super::lane::{Lane, Tier};
@@ -72,7 +72,7 @@ pub(crate) struct Arena {
 }
 
 fn refused(code: Code) -> Refusal {
-    Refusal { error: code.into(), waited: Duration::ZERO }
+    Refusal { error: backend_error(code), waited: Duration::ZERO }
 }
 
 impl Arena {
@@ -233,7 +233,7 @@ impl Arena {
             match lane.allocate(tier, size) {
                 Ok(block) => Ok(self.grant(lane, tier, block, size, site)),
                 Err(error) => {
-                    self.gpu.health()?;
+                    self.gpu.health().map_err(backend_error)?;
                     last_error.set(Some(error));
                     let may_borrow = has_failed && error.is_temporary();
                     may_borrow.then(|| self.borrow(lane, size, site)).flatten().ok_or(error)

@@ -35,14 +35,17 @@ pub(crate) struct Backend {
     mapped: Locked<BTreeSet<usize>>,
 }
 
-impl From<Code> for AllocError {
-    fn from(code: Code) -> Self {
-        Self::Backend { code: code.0.cast_signed() }
-    }
+/// Not a `From`, whose presence under a feature would change type inference in users' code.
+pub(super) fn backend_error(code: Code) -> AllocError {
+    AllocError::Backend { code: code.0.cast_signed() }
 }
 
 fn refusal(code: Code, requested: usize) -> AllocError {
-    if code == Code::OUT_OF_MEMORY { AllocError::Exhausted { requested } } else { code.into() }
+    if code == Code::OUT_OF_MEMORY {
+        AllocError::Exhausted { requested }
+    } else {
+        backend_error(code)
+    }
 }
 
 impl Backend {
