@@ -56,11 +56,11 @@ test_crate() {
   local project=$PWD folder=$SCRATCH/$1
   cargo new --quiet --vcs none --lib "$SCRATCH/fetch-$1"
   (
-    cd "$SCRATCH/fetch-$1"
+    cd "$SCRATCH/fetch-$1" || exit
     cargo add --quiet "$1@=$2"
     cargo vendor --quiet --respect-source-config
     mv "vendor/$1" "$folder"
-    cd "$folder"
+    cd "$folder" || exit
     rm -f Cargo.lock
     cargo add --quiet millpond --path "$project"
     # Every test of a crate links its library, so that is where the one line goes.

@@ -80,7 +80,7 @@ need_musl() {
   [ ! -f "$folder/libunwind.a" ] || return 0
   mkdir -p "$folder"
   (
-    cd "$folder"
+    cd "$folder" || exit
     as_root apt-get update
     apt-get download libunwind-14-dev
     dpkg -x libunwind-14-dev*.deb package

@@ -143,6 +143,7 @@ fn this_program() -> io::Result<Command> {
 }
 
 /// The case that this process runs. It can be asked before `main`.
+#[cfg(target_os = "linux")]
 pub fn current_case() -> String {
     env::var(CASE_VARIABLE).unwrap_or_default()
 }
