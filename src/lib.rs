@@ -1,4 +1,31 @@
-//! A global allocator and a GPU heap with a memory budget.
+//! A global allocator and a GPU heap with a memory budget, back-pressure and built-in stats.
+//!
+//! ```
+//! #[global_allocator]
+//! static HEAP: millpond::HostHeap = millpond::HostHeap;
+//!
+//! fn main() {
+//!     HEAP.set_limit(Some(256 << 20));
+//!     let _guard = HEAP.on_pressure(|wanted| eprintln!("time to drop {wanted} bytes of cache"));
+//!
+//!     let mut rows = Vec::<u8>::new();
+//!     assert!(rows.try_reserve(1 << 30).is_err());
+//!     assert!(rows.try_reserve(1 << 20).is_ok());
+//!     println!("{}", HEAP.stats());
+//! }
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Limit, measure and trim the program's memory | [`HostHeap`] |
+//! | Export or draw it | [`metrics`], [`write_picture`] |
+//! | Count or fail a test's allocations | [`testing`] |
+//! | Find a leak | `profile`, with the feature `profile` |
+//! | Pool GPU memory | `DeviceHeap`, with the feature `cuda` |
+//! | Run the same policies over your own backend | [`layer`], [`source`] |
+//!
+//! The feature `serde` makes the stats and reports serialisable, and `checked` stops the program at
+//! a misuse of the heap. The package's `docs` folder has the guides and the `MILLPOND_*` settings.
 
 #![deny(missing_docs)]
 
@@ -23,3 +50,11 @@ pub use layer::PressureGuard;
 pub use observe::{metrics, picture, write_picture};
 pub use source::AllocError;
 pub use stats::{Pressure, Stats};
+
+/// Compiles and runs the code in the guides.
+#[cfg(all(doctest, feature = "cuda", feature = "profile"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/containers.md")]
+#[doc = include_str!("../docs/device.md")]
+#[doc = include_str!("../docs/observing.md")]
+mod guides {}
