@@ -33,7 +33,7 @@ fn count(freed: usize, granted: usize) {
         HEAP.limited().refund(freed - granted);
         HEAP.retry().wake_waiters();
     }
-    history::note_if_moved(HEAP.limited().held());
+    history::note_if_moved(HEAP.limited().held(), 0);
 }
 
 pub(super) fn allocate(size: usize, align: usize, call: Call) -> *mut u8 {

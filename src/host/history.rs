@@ -9,11 +9,17 @@ const LEAST_MOVE: usize = 256 << 10;
 
 pub(crate) static TIMELINE: Timeline = Timeline::new();
 // ORDERING: Relaxed throughout. It only decides when to take a point.
-static HELD_AT_LAST_POINT: AtomicUsize = AtomicUsize::new(0);
+static LAST_LEVEL: AtomicUsize = AtomicUsize::new(0);
+
+/// One number that moves with the bytes held, and with those of them that are not free pages.
+#[inline]
+fn level(held: usize, cached: usize) -> usize {
+    held.saturating_add(held.saturating_sub(cached))
+}
 
 #[inline]
-pub(super) fn note_if_moved(held: usize) {
-    if held.abs_diff(HELD_AT_LAST_POINT.load(Relaxed)) > LEAST_MOVE + held / 64 {
+pub(super) fn note_if_moved(held: usize, cached: usize) {
+    if level(held, cached).abs_diff(LAST_LEVEL.load(Relaxed)) > LEAST_MOVE + held / 32 {
         note();
     }
 }
@@ -21,6 +27,6 @@ pub(super) fn note_if_moved(held: usize) {
 #[cold]
 pub(super) fn note() {
     let held = HEAP.limited().held();
-    HELD_AT_LAST_POINT.store(held, Relaxed);
+    LAST_LEVEL.store(level(held, HEAP.buffered().cached_bytes()), Relaxed);
     TIMELINE.note(HEAP.estimate().min(held), held, HEAP.limited().limit());
 }

@@ -77,7 +77,7 @@ pub(super) fn period() -> Duration {
 #[inline]
 pub(super) fn tend() {
     let (held, cached) = (HEAP.limited().held(), HEAP.buffered().cached_bytes());
-    history::note_if_moved(held);
+    history::note_if_moved(held, cached);
     if held > GROWTH_MARK.load(Relaxed) {
         decay_with_growth();
     }

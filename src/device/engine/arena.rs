@@ -183,6 +183,7 @@ impl Arena {
             return self.allocate_after_miss(lane, size, site);
         };
         let allocation = self.grant(lane, tier, block, size, site);
+        self.note_use();
         self.retry.watch_use();
         Ok(allocation)
     }
@@ -285,8 +286,11 @@ impl Arena {
         } else {
             self.ledger().shelve(grant)
         };
-        // SAFETY: the grant ends here, and no other stream's work is unordered with the lane's.
-        unshelved.inspect(|grant| unsafe { grant.lane.release(grant.tier, grant.block) });
+        if let Some(grant) = unshelved {
+            // SAFETY: the grant ends here, and no other stream's work is unordered with the lane's.
+            unsafe { grant.lane.release(grant.tier, grant.block) };
+            self.note_use();
+        }
         self.retry.wake_waiters();
     }
 
@@ -314,7 +318,7 @@ impl Arena {
         passed + given
     }
 
-    #[cold]
+    #[inline(never)]
     pub(crate) fn note_use(&self) {
         self.timeline.note(self.ledger().in_use(), self.limited().held(), self.limited().limit());
     }

@@ -1,6 +1,6 @@
 //! The profile's bytes in use, as a flame graph with the outermost frames on top.
 
-use super::{Text, WIDTH, hue_of};
+use super::{Text, WIDTH};
 use crate::profile::Snapshot;
 use crate::stats::Bytes;
 use core::fmt::{self, Formatter};
@@ -17,6 +17,12 @@ struct Bar<'a> {
     left: f64,
     width: f64,
     bytes: i64,
+}
+
+/// A warm hue that depends only on `name`.
+fn hue_of(name: &str) -> u32 {
+    let mix = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(16_777_619);
+    10 + name.bytes().fold(7, mix) % 45
 }
 
 /// Frames that every thread starts with, and that tell nothing apart.
@@ -62,7 +68,7 @@ pub(super) fn draw(f: &mut Formatter<'_>, snapshot: &Snapshot) -> fmt::Result {
     }
     write!(f, "</small></h3><svg class=flame viewBox='0 0 {WIDTH} {height}'>")?;
     for Bar { name, depth, left, width, bytes } in bars {
-        let (top, hue) = (depth * ROW, 15 + hue_of(name, 35));
+        let (top, hue) = (depth * ROW, hue_of(name));
         write!(f, "<rect x={left:.1} y={top} width={:.1} height=16 ", width - 1.0)?;
         write!(f, "fill='hsl({hue} 85% 74%)'><title>{}: ", Text(name))?;
         write!(f, "{}</title></rect>", Bytes(bytes as usize))?;

@@ -43,12 +43,6 @@ impl Display for Text<'_> {
     }
 }
 
-/// A hue that depends only on `name`, so that it has the same colour wherever it appears.
-#[allow(dead_code, reason = "as for `Text`")]
-fn hue_of(name: &str, hues: u32) -> u32 {
-    name.bytes().fold(7, |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(16_777_619)) % hues
-}
-
 /// What has to be read of the host before drawing, which allocates, changes it.
 pub(super) struct Page {
     host: HostReport,
