@@ -28,6 +28,29 @@ fn pop(size: usize, align: usize) -> Option<*mut u8> {
     unsafe { own.pop(bins[0].into()) }.map(ptr::with_exposed_provenance_mut)
 }
 
+/// # Safety
+///
+/// `block` is live, has this layout, and is not used again.
+#[inline(always)]
+unsafe fn push_or_release(block: *mut u8, layout: Layout) {
+    let cache = thread::fast_cache();
+    if let Some((own, bins)) = fast_bins(cache, layout.size(), layout.align())
+        && !watch::is_marked(block)
+    {
+        // A branch rather than a select, so that the push need not wait for the table.
+        let bin = match homes::is_foreign(block.addr(), cache.home()) {
+            true => unlikely(bins[1]),
+            false => bins[0],
+        };
+        // SAFETY: both columns have bins of the block's class, and the caller gives it up.
+        if unsafe { own.push(bin.into(), block.expose_provenance()) } {
+            return;
+        }
+    }
+    // SAFETY: the caller's promises are the ones that this needs.
+    unsafe { slow::release(block, layout.size(), layout.align()) };
+}
+
 // SAFETY: a block is taken out of exactly one bin, slab or free range, and its size and alignment
 // follow from the layout alone, so a free finds the same class. The slow paths cannot unwind.
 unsafe impl GlobalAlloc for HostHeap {
@@ -49,22 +72,8 @@ unsafe impl GlobalAlloc for HostHeap {
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        let cache = thread::fast_cache();
-        if let Some((own, bins)) = fast_bins(cache, layout.size(), layout.align())
-            && !watch::is_marked(block)
-        {
-            // A branch rather than a select, so that the push need not wait for the table.
-            let bin = match homes::is_foreign(block.addr(), cache.home()) {
-                true => unlikely(bins[1]),
-                false => bins[0],
-            };
-            // SAFETY: both columns have bins of the block's class, and the caller gives it up.
-            if unsafe { own.push(bin.into(), block.expose_provenance()) } {
-                return;
-            }
-        }
         // SAFETY: the caller's promises are the ones that this needs.
-        unsafe { slow::release(block, layout.size(), layout.align()) };
+        sys::keeping_error_in_free(|| unsafe { push_or_release(block, layout) });
     }
 
     #[inline]

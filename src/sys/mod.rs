@@ -52,6 +52,15 @@ pub(crate) enum Stack {
     Full = 2 << 20,
 }
 
+/// Runs a free. With Windows's GNU toolchain even reading a thread-local clears the last error.
+#[inline(always)]
+pub(crate) fn keeping_error_in_free(free: impl FnOnce()) {
+    #[cfg(all(windows, target_env = "gnu", target_arch = "x86_64", not(miri)))]
+    return os::keeping_error(free);
+    #[cfg(not(all(windows, target_env = "gnu", target_arch = "x86_64", not(miri))))]
+    free();
+}
+
 /// A kernel may round a range out to whole pages, which would hit a neighbour. An emulator may
 /// accept a range that the real kernel refuses.
 fn require_whole_pages(start: core::ptr::NonNull<u8>, size: usize) {

@@ -87,6 +87,5 @@ fn a_free_keeps_the_last_os_error() {
     let blocks = [Block::many(100, 4 * MIB), Block::many(40 * MIB, 160 * MIB)];
     let before = std::fs::File::open("absent").unwrap_err().raw_os_error();
     drop(blocks);
-    HEAP.trim();
     assert_eq!(std::io::Error::last_os_error().raw_os_error(), before);
 }

@@ -133,7 +133,9 @@ fn the_formats_have_our_frames_trimmed() {
     snapshot.write_folded(&mut folded).unwrap();
     let folded = String::from_utf8(folded).unwrap();
     assert!(folded.contains(";host::profile::hoard 5242880\n") && !folded.contains("millpond::"));
-    if cfg!(debug_assertions) && std::env::var_os("HOST_TEST_RUNNER").is_none() {
+    let has_debug_information =
+        cfg!(debug_assertions) && option_env!("CARGO_PROFILE_DEV_DEBUG").is_none();
+    if has_debug_information {
         let site = &snapshot.top(1)[0];
         let line = include_str!("profile.rs").lines().nth(site.line.unwrap() as usize - 1);
         assert_eq!(line.map(str::trim), Some("black_box(vec![1; size])"));

@@ -36,11 +36,11 @@ fn wake_up(size: usize) -> Duration {
         drop(blocks);
         freed.send(Instant::now()).expect("the receiver waits");
     });
-    // The request leaves a margin of 256 KiB, so it needs nearly all of the frees.
+    // The request leaves a margin for records, and needs most of the frees.
     HEAP.trim();
     let mut filler = Chain::default();
-    filler.push(256 * MIB - HEAP.stats().bytes_held - MIB / 4);
-    let request = std::hint::black_box(Vec::<u8>::with_capacity(16 * MIB - MIB / 4));
+    filler.push(256 * MIB - HEAP.stats().bytes_held - MIB);
+    let request = std::hint::black_box(Vec::<u8>::with_capacity(15 * MIB));
     let served = Instant::now();
     drop((request, filler));
     served.saturating_duration_since(has_freed.recv().expect("the sender sends"))

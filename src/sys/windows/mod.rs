@@ -9,7 +9,7 @@ pub(crate) mod threads;
 pub(crate) const HAS_PAGES: bool = true;
 
 /// Runs `calls` and puts the last error back: a drop may sit between a failed call and its check.
-fn keeping_error<R>(calls: impl FnOnce() -> R) -> R {
+pub(super) fn keeping_error<R>(calls: impl FnOnce() -> R) -> R {
     let before = api::GetLastError();
     let result = calls();
     api::SetLastError(before);
