@@ -66,6 +66,9 @@ fn the_manual_has_a_row_for_every_variable() {
 fn racing_threads_agree_and_each_complaint_prints_once() {
     use std::{env, process::Command, sync::Barrier, thread};
 
+    if env::var_os("HOST_TEST_RUNNER").is_some() {
+        return eprintln!("skipped: an emulated program cannot start itself");
+    }
     if env::var_os("SETTINGS_TEST_CHILD").is_some() {
         let start = Barrier::new(8);
         let expected = Settings { limit: Some(Limit::Bytes(1 << 30)), ..Settings::DEFAULT };

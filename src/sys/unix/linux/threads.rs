@@ -24,13 +24,13 @@ pub(crate) fn thread_is_gone(kernel_id: u32) -> bool {
 
 /// Whether the process has threads besides the caller and `ignored` others. `true` if unknown.
 pub(crate) fn has_other_threads(ignored: usize) -> bool {
-    const FIELDS_FROM_NAME_TO_THREADS: usize = 18;
+    // Not from `stat`, which qemu makes up.
     let count = || {
-        let mut text = [0; 512];
-        let len = File::open(c"/proc/self/stat")?.read(&mut text)?;
-        let after_name = text[..len].rsplit(|&byte| byte == b')').next()?;
-        let field = after_name.split(|&byte| byte == b' ').nth(FIELDS_FROM_NAME_TO_THREADS)?;
-        str::from_utf8(field).ok()?.parse::<usize>().ok()
+        let mut text = [0; 2048];
+        let len = File::open(c"/proc/self/status")?.read(&mut text)?;
+        let mut lines = text[..len].split_inclusive(|&byte| byte == b'\n');
+        let field = lines.find_map(|line| line.strip_prefix(b"Threads:")?.strip_suffix(b"\n"))?;
+        str::from_utf8(field).ok()?.trim().parse::<usize>().ok()
     };
     count().is_none_or(|count| count > ignored + 1)
 }
