@@ -4,7 +4,9 @@
 check_thread_sanitizer() {
   use_thread_sanitizer
   export CARGO_PROFILE_DEV_OPT_LEVEL=1 HOST_TEST_RUNNER=env
-  cargo test --test host -- stress:: limit:: listeners:: counters:: lifecycle:: tracking::
+  for group in stress:: limit:: listeners:: counters:: lifecycle:: tracking::; do
+    cargo test --test host -- "$group"
+  done
   cargo test --test layers
 }
 

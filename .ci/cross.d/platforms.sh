@@ -8,7 +8,9 @@ PROBE=(--manifest-path .ci/probe/Cargo.toml)
 run_tests() {
   export CARGO_PROFILE_DEV_OPT_LEVEL=1
   cargo test --no-fail-fast --features profile,serde --lib --tests
-  cargo test --features checked --test host -- checked:: stress::
+  for group in checked:: stress::; do
+    cargo test --features checked --test host -- "$group"
+  done
 }
 
 check_types() {

@@ -13,6 +13,9 @@ impl Stream {
     /// graph is dropped. Nothing runs yet, so a new buffer is zero until the first launch, and
     /// each launch may overwrite it.
     ///
+    /// The heap learns of a kernel's buffers from [`reads`](Self::reads) and
+    /// [`writes`](Self::writes), so call those inside `body`.
+    ///
     /// The default stream cannot be captured, and the work cannot fork to other streams. What
     /// other threads queue on this stream meanwhile is captured too.
     pub fn capture<R, E: From<DeviceError>>(
@@ -38,9 +41,10 @@ impl Graph {
     ///
     /// # Safety
     ///
-    /// The work runs without borrowing anything. So memory in it that is not the heap's must stay
-    /// valid until it has run, no other thread may be using its buffers during the call, and no
-    /// slice of a [`PinnedBuffer`](super::PinnedBuffer) in it may be alive.
+    /// The work runs without borrowing anything. So memory in it that is not the heap's, or whose
+    /// argument was made before the capture, must stay valid until it has run. No other thread may be
+    /// using its buffers during the call, and no slice of a [`PinnedBuffer`](super::PinnedBuffer)
+    /// in it may be alive.
     pub unsafe fn launch(&self) -> Result<(), DeviceError> {
         if !self.0.is_here() {
             return Err(DeviceError::Unsupported(

@@ -22,14 +22,17 @@ pub(crate) const UNPUBLISHED_BYTES: usize = 80 << 10;
 pub(crate) const POOL_BYTES: usize = 1 << 20;
 pub(crate) const POOL_LARGEST: usize = 272 << 10;
 
-pub(crate) const CLASS_COUNT: usize = 56;
+pub(crate) const CLASS_COUNT: usize = 54;
 /// The classes below a cache line. Each has a second bin, for blocks that are to be sent home.
-pub(crate) const TINY_CLASSES: usize = 7;
+pub(crate) const TINY_CLASSES: usize = 6;
 pub(crate) const CLASSES: [Class; CLASS_COUNT] = {
     let mut classes = [class_of_size(8); CLASS_COUNT];
     let (mut index, mut size) = (0, 0);
     while index < CLASS_COUNT {
         size += match size {
+            // std boxes a panic in 56 bytes, or 88 on Windows, and asks for an alignment of 8. The
+            // unwinder assumes 16, and LLVM's crashes without it. So those two are no classes.
+            48 | 80 => 16,
             ..128 => 8,
             128..1024 => (1 << usize::ilog2(size)) / 8,
             _ => (1 << usize::ilog2(size)) / 4,

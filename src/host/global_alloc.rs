@@ -81,9 +81,10 @@ unsafe impl GlobalAlloc for HostHeap {
         let (cache, align) = (thread::fast_cache(), layout.align());
         if let Some((own, old_bins)) = fast_bins(cache, layout.size(), align)
             && let Some((_, new_bins)) = fast_bins(cache, new_size, align)
+            && !watch::is_marked(block)
         {
             if old_bins[0] == new_bins[0] {
-                own.count_allocation(new_bins[0].into());
+                own.add_other_allocations(1);
                 return ptr::with_exposed_provenance_mut(block.addr());
             }
             // SAFETY: the table's first column has classes.

@@ -1,9 +1,10 @@
 //! The four calls, served by the heap itself. These work for any layout, on any thread.
 
 use super::geometry::{BINS_BY_SIZE, CLASSES, UNIT, class_for, last_byte};
-use super::heap::Owned;
+use super::heap::{Owned, Served};
 use super::{Call, HEAP, density, homes, refusal, thread, upkeep};
-use crate::source::{Addr, Block, Host, Request};
+use crate::layer::Refusal;
+use crate::source::{Addr, Block, Request};
 use crate::sys::memory;
 use core::cell::Cell;
 use core::ptr::{self, NonNull};
@@ -22,7 +23,10 @@ const ZEROED_BY_OS_FROM: usize = 32 << 20;
 
 #[inline]
 pub(super) fn allocate(size: usize, align: usize, call: Call) -> *mut u8 {
-    let Some(block) = obtain(thread::own(), size, align, false) else { return ptr::null_mut() };
+    // SAFETY: there is no old block.
+    let Some(Served::New(block)) = (unsafe { obtain(size, align, None) }) else {
+        return ptr::null_mut();
+    };
     if call == Call::Zeroed {
         // SAFETY: the block is ours, and has at least `size` bytes.
         unsafe { zero(block.addr.as_ptr(), block.dirty.min(size)) };
@@ -49,50 +53,55 @@ unsafe fn zero(start: *mut u8, size: usize) {
     unsafe { start.write_bytes(0, size) };
 }
 
-/// `has_grown` says that the block replaces a smaller one.
+/// A block for the layout. `old` is the address and the size of one that it replaces.
+///
+/// # Safety
+///
+/// `old` is live, and has the same alignment.
 #[inline]
-fn obtain(
-    own: Option<Owned<'static>>,
-    size: usize,
-    align: usize,
-    has_grown: bool,
-) -> Option<Block<Host>> {
+unsafe fn obtain(size: usize, align: usize, old: Option<(usize, usize)>) -> Option<Served> {
+    let own = thread::own();
     let result = match class_for(size, align) {
         Some(class) => {
             let result = HEAP.allocate_small(own, class);
             #[cfg(feature = "profile")]
             super::watch::sampling::silence(own, class);
-            result.map(|addr| Block::new(Addr::new(addr), size))
+            result.map(|addr| Served::New(Block::new(Addr::new(addr), size)))
         }
-        None => obtain_large(own, size, align, has_grown),
+        // SAFETY: as the caller promises.
+        None => unsafe { obtain_large(own, size, align, old) },
     };
-    let block = result.inspect_err(|&refusal| refusal::handle(size, refusal)).ok();
+    let served = result.inspect_err(|&refusal| refusal::handle(size, refusal)).ok();
     upkeep::tend();
-    block
+    served
 }
 
+/// # Safety
+///
+/// As for `obtain`.
 #[inline(never)]
-fn obtain_large(
+unsafe fn obtain_large(
     own: Option<Owned<'static>>,
     size: usize,
     align: usize,
-    has_grown: bool,
-) -> Result<Block<Host>, crate::layer::Refusal> {
-    let growing = size >= if has_grown { GROWING_FROM } else { ALONE_FROM };
+    old: Option<(usize, usize)>,
+) -> Result<Served, Refusal> {
+    let has_grown = old.is_some_and(|(_, old_size)| size > old_size);
+    let growing =
+        if old.is_some() { has_grown && size >= GROWING_FROM } else { size >= ALONE_FROM };
     if growing {
         upkeep::note_block_apart();
     }
     let held = HEAP.limited().held();
-    let dense = HEAP.allows_dense(size) && (has_grown || density::expects_dense(size, held));
-    let block = HEAP.allocate_large(
-        own,
-        Request::new(size).with_align(align).with_dense(dense).with_growing(growing),
-        next_colour(size, align),
-    )?;
-    if !has_grown {
-        density::record(block, dense, HEAP.limited().held().saturating_sub(held));
+    let dense = HEAP.allows_dense(size) && (old.is_some() || density::expects_dense(size, held));
+    let request = Request::new(size).with_align(align).with_dense(dense).with_growing(growing);
+    let replaced = old.filter(|&(_, old_size)| class_for(old_size, align).is_none());
+    // SAFETY: the caller vouches for the block, and its layout is a large one.
+    let served = unsafe { HEAP.allocate_large(own, request, next_colour(size, align), replaced) }?;
+    if let (Served::New(block), None) = (&served, old) {
+        density::record(*block, dense, HEAP.limited().held().saturating_sub(held));
     }
-    Ok(block)
+    Ok(served)
 }
 
 /// Blocks that all started on a page would fight over the same few cache lines when a program
@@ -138,31 +147,22 @@ pub(super) unsafe fn reallocate(
     align: usize,
     new_size: usize,
 ) -> *mut u8 {
-    let own = thread::own();
-    match (class_for(size, align), class_for(new_size, align)) {
-        (Some(old), Some(new)) if old == new => {
-            HEAP.count_directly(own, CLASSES[old].size as usize, CLASSES[new].size as usize);
-            return ptr::with_exposed_provenance_mut(block.addr());
-        }
-        (None, None) => {
-            if new_size >= GROWING_FROM.max(size) {
-                upkeep::note_block_apart();
-            }
-            let request =
-                Request::new(new_size).with_align(align).with_dense(HEAP.allows_dense(new_size));
-            // SAFETY: the caller vouches for the block, and its layout is a large one.
-            if let Some(addr) = unsafe { HEAP.resize_large(own, block.addr(), size, request) } {
-                upkeep::tend();
-                return ptr::with_exposed_provenance_mut(addr);
-            }
-        }
-        _ => {}
+    if let Some(class) = class_for(size, align).filter(|&it| class_for(new_size, align) == Some(it))
+    {
+        let granted = CLASSES[class].size as usize;
+        HEAP.count_directly(thread::own(), granted, granted);
+        return ptr::with_exposed_provenance_mut(block.addr());
     }
-    let Some(moved) = obtain(own, new_size, align, new_size > size) else { return ptr::null_mut() };
-    // SAFETY: the blocks are distinct and both have that many bytes. The caller gives up the old.
+    // SAFETY: as the caller promises. A new block is distinct from the old, which is given up.
     unsafe {
-        ptr::copy_nonoverlapping(block, moved.addr.as_ptr(), size.min(new_size));
-        release(block, size, align);
+        match obtain(new_size, align, Some((block.addr(), size))) {
+            Some(Served::New(moved)) => {
+                ptr::copy_nonoverlapping(block, moved.addr.as_ptr(), size.min(new_size));
+                release(block, size, align);
+                moved.addr.as_ptr()
+            }
+            Some(Served::Resized(addr)) => ptr::with_exposed_provenance_mut(addr),
+            None => ptr::null_mut(),
+        }
     }
-    moved.addr.as_ptr()
 }

@@ -4,6 +4,7 @@
 //! out of the allocator.
 
 use super::{Call, pooled, watch};
+use crate::sys;
 
 #[inline(never)]
 pub(super) extern "C" fn allocate(size: usize, align: usize) -> *mut u8 {
@@ -26,6 +27,9 @@ pub(super) extern "C" fn allocate_zeroed(size: usize, align: usize) -> *mut u8 {
 /// `block` is live, has this size and alignment, and is not used again.
 #[inline(never)]
 pub(super) unsafe extern "C" fn release(block: *mut u8, size: usize, align: usize) {
+    if sys::has_killed_other_threads() {
+        return;
+    }
     // SAFETY: as the caller promises. A block that is not the heap's is always watched.
     unsafe {
         match watch::is_on() || watch::is_marked(block) {

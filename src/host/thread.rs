@@ -17,6 +17,7 @@ std::thread_local! {
     /// `CACHE`, unless the thread is diverted.
     static FAST_CACHE: Cell<&'static Cache> = const { Cell::new(&NO_CACHE) };
     static DIVERSIONS: Cell<usize> = const { Cell::new(0) };
+    static CALLS_UNTIL_ATTACH: Cell<u8> = const { Cell::new(0) };
     static HAS_EXITED: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -57,7 +58,15 @@ fn attach() -> Option<Owned<'static>> {
     if HAS_EXITED.get() {
         return None;
     }
-    let own = HEAP.attach()?;
+    // A failure empties the heap's caches, which must not happen at every call.
+    if let Some(calls) = CALLS_UNTIL_ATTACH.get().checked_sub(1) {
+        CALLS_UNTIL_ATTACH.set(calls);
+        return None;
+    }
+    let Some(own) = HEAP.attach() else {
+        CALLS_UNTIL_ATTACH.set(u8::MAX);
+        return None;
+    };
     watch::set_gate_of(own.cache());
     #[cfg(feature = "profile")]
     own.cache().ring_alarms();

@@ -42,9 +42,10 @@ pub(crate) fn start(settings: &Settings) {
 
 extern "C" fn at_exit() {
     let (settings, report) = (settings::get(), HostHeap.report());
+    let is_forked = FIRST_PROCESS.load(Relaxed) != sys::process_id();
     #[cfg(feature = "profile")]
-    crate::profile::output::at_exit();
-    if FIRST_PROCESS.load(Relaxed) != sys::process_id() {
+    crate::profile::output::at_exit(is_forked);
+    if is_forked {
         return;
     }
     if settings.stats {

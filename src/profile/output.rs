@@ -10,48 +10,70 @@ use core::ptr;
 use core::time::Duration;
 
 const SITES_NAMED: usize = 5;
-/// How long a refused thread waits for its profile. It may hold a lock that the writer needs.
+/// How long a thread waits for the helper, which may need a lock that will never come free: the
+/// waiting thread may hold it, or a thread that a fork left behind.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// One while a thread is writing for a refusal.
+/// The process in which a helper is writing, or zero.
 // ORDERING: Relaxed throughout. The two threads share nothing else.
 static WRITING: Futex = Futex::new(0);
 
-pub(crate) fn at_exit() {
-    scratch::with(|| Snapshot::take().map(|snapshot| write(&snapshot, "exit")).ok());
+#[derive(Clone, Copy)]
+enum Job {
+    Exit,
+    Refusal,
+    RefusalAndSites,
 }
 
-/// Has another thread name the call sites and write a profile, and waits for it: most programs
-/// abort as soon as they see the refusal.
+pub(crate) fn at_exit(is_forked: bool) {
+    match settings::get().profile {
+        Some(_) if is_forked => run_on_helper(Job::Exit),
+        Some(_) => run(Job::Exit),
+        None => {}
+    }
+}
+
+/// Names the call sites and writes a profile before it returns: most programs abort as soon as
+/// they see the refusal.
 pub(crate) fn after_refusal(names_sites: bool) {
-    extern "C" fn run(names_sites: *mut c_void) -> *mut c_void {
-        scratch::with(|| {
-            let Ok(snapshot) = Snapshot::take() else { return };
-            if !names_sites.is_null() {
-                let sites = snapshot.top(SITES_NAMED);
-                let lines: String = sites.iter().map(|site| format!("\n {site}")).collect();
-                sys::print_error(format_args!("  top call sites{lines}"));
-            }
-            write(&snapshot, "refusal");
-        });
+    if samples::current_run().is_some() && (names_sites || settings::get().profile.is_some()) {
+        run_on_helper(if names_sites { Job::RefusalAndSites } else { Job::Refusal });
+    }
+}
+
+fn run_on_helper(job: Job) {
+    extern "C" fn help(job: *mut c_void) -> *mut c_void {
+        run([Job::Exit, Job::Refusal, Job::RefusalAndSites][job.addr()]);
         WRITING.store(0, Relaxed);
         WRITING.wake_all();
         ptr::null_mut()
     }
-    let is_wanted = names_sites || settings::get().profile.is_some();
-    if !is_wanted || samples::current_run().is_none() || WRITING.swap(1, Relaxed) != 0 {
+    let (process, deadline) = (sys::process_id(), sys::now() + PATIENCE);
+    if WRITING.swap(process, Relaxed) == process {
         return;
     }
-    let (deadline, argument) =
-        (sys::now() + PATIENCE, ptr::without_provenance_mut(names_sites.into()));
-    // SAFETY: `run` does not read through its argument.
-    let spawn = || unsafe { sys::spawn(c"millpond-report", sys::Stack::Full, run, argument) };
-    if !scratch::with(spawn) {
+    let argument = ptr::without_provenance_mut(job as usize);
+    // SAFETY: `help` does not read through its argument.
+    if !scratch::with(|| unsafe {
+        sys::spawn(c"millpond-report", sys::Stack::Full, help, argument)
+    }) {
         WRITING.store(0, Relaxed);
     }
     while WRITING.load(Relaxed) != 0 && sys::now() < deadline {
-        WRITING.wait(1, Some(deadline.saturating_sub(sys::now())));
+        WRITING.wait(process, Some(deadline.saturating_sub(sys::now())));
     }
+}
+
+fn run(job: Job) {
+    scratch::with(|| {
+        let Ok(snapshot) = Snapshot::take() else { return };
+        if let Job::RefusalAndSites = job {
+            let sites = snapshot.top(SITES_NAMED);
+            let lines: String = sites.iter().map(|site| format!("\n {site}")).collect();
+            sys::print_error(format_args!("  top call sites{lines}"));
+        }
+        write(&snapshot, if let Job::Exit = job { "exit" } else { "refusal" });
+    });
 }
 
 fn write(snapshot: &Snapshot, occasion: &str) {

@@ -31,9 +31,7 @@ pub(crate) enum Marked {
         blocks_meant: f64,
     },
     /// The profiler's own, from the system allocator.
-    Scratch {
-        size: usize,
-    },
+    Scratch,
 }
 
 /// A [`Marked`] as plain numbers. Run zero is scratch.
@@ -50,11 +48,7 @@ unsafe impl Zeroable for Entry {}
 
 impl From<Entry> for Marked {
     fn from(Entry { run, stack, size, blocks_meant }: Entry) -> Self {
-        if run == 0 {
-            Self::Scratch { size }
-        } else {
-            Self::Sample { run, stack, size, blocks_meant }
-        }
+        if run == 0 { Self::Scratch } else { Self::Sample { run, stack, size, blocks_meant } }
     }
 }
 
@@ -120,7 +114,7 @@ pub(crate) fn put(addr: usize, marked: Marked) -> bool {
         Marked::Sample { run, stack, size, blocks_meant } => {
             Entry { run, stack, size, blocks_meant }
         }
-        Marked::Scratch { size } => Entry { size, ..Entry::default() },
+        Marked::Scratch => Entry::default(),
     };
     let mut shard = MARKED.lock(addr);
     let is_in = shard.insert(addr, entry);

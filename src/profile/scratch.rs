@@ -34,12 +34,12 @@ pub(crate) fn with<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// A zeroed block. `granted` is the size of its class, since a resize within that moves nothing.
-pub(crate) fn allocate(granted: usize, align: usize) -> *mut u8 {
-    let Ok(layout) = Layout::from_size_align(granted.max(1), align) else { return ptr::null_mut() };
+/// A zeroed block.
+pub(crate) fn allocate(size: usize, align: usize) -> *mut u8 {
+    let Ok(layout) = Layout::from_size_align(size.max(1), align) else { return ptr::null_mut() };
     // SAFETY: the size is not zero.
     let block = unsafe { System.alloc_zeroed(layout) };
-    let marked = Marked::Scratch { size: layout.size() };
+    let marked = Marked::Scratch;
     if !block.is_null() && !samples::put(block.expose_provenance(), marked) {
         // SAFETY: the block is new, and nobody has seen it.
         unsafe { System.dealloc(block, layout) };
@@ -50,8 +50,8 @@ pub(crate) fn allocate(granted: usize, align: usize) -> *mut u8 {
 
 /// # Safety
 ///
-/// `block` is from `allocate`, has this alignment and the size in its mark, and is not used again.
+/// `block` is from `allocate`, has this size and alignment, and is not used again.
 pub(crate) unsafe fn release(block: *mut u8, size: usize, align: usize) {
     // SAFETY: the system allocator granted it with this layout.
-    unsafe { System.dealloc(block, Layout::from_size_align_unchecked(size, align)) };
+    unsafe { System.dealloc(block, Layout::from_size_align_unchecked(size.max(1), align)) };
 }

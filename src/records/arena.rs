@@ -61,27 +61,33 @@ impl<T> Arena<T> {
         self.get(self.ids().end).is_none()
     }
 
-    /// The bytes that are charged for the chunks.
+    /// The bytes that are charged for the records.
     pub(crate) fn bytes(&self) -> usize {
-        let present = (0..32).filter(|chunk| self.get(1 << chunk).is_some());
-        present.map(|chunk| Table::<T>::bytes_for(1 << chunk)).sum()
+        self.ids().len() * size_of::<T>()
     }
 }
 
 impl<T: Zeroable> Arena<T> {
-    /// Hands out a record that nobody has had, in its default state.
+    /// Hands out a record that nobody has had, in its default state. Only such records are charged,
+    /// since the rest of a chunk is not resident.
     pub(crate) fn add(&self, source: &impl Source) -> Result<(Id, &T), AllocError> {
+        source.charge_records(size_of::<T>())?;
+        self.next_record().ok_or_else(|| {
+            source.refund_records(size_of::<T>());
+            AllocError::Exhausted { requested: size_of::<T>() }
+        })
+    }
+
+    fn next_record(&self) -> Option<(Id, &T)> {
         loop {
             let id = self.ids().end;
-            let after =
-                id.checked_add(1).ok_or(AllocError::Exhausted { requested: size_of::<T>() })?;
             let Some(record) = self.get(id) else {
-                self.chunks[id.ilog2() as usize].add(1 << id.ilog2(), source)?;
+                self.chunks[id.ilog2() as usize].offer(Table::zeroed(1 << id.ilog2())?);
                 continue;
             };
             // ORDERING: Relaxed. This only decides who gets the id.
-            if self.next.compare_exchange(id, after, Relaxed, Relaxed).is_ok() {
-                return Ok((id, record));
+            if self.next.compare_exchange(id, id.checked_add(1)?, Relaxed, Relaxed).is_ok() {
+                return Some((id, record));
             }
         }
     }
@@ -90,7 +96,7 @@ impl<T: Zeroable> Arena<T> {
 impl<T> Drop for Arena<T> {
     fn drop(&mut self) {
         for (index, chunk) in self.chunks.iter_mut().enumerate() {
-            // SAFETY: `add` gives each chunk this length.
+            // SAFETY: `next_record` gives each chunk this length.
             unsafe { chunk.free(1 << index) };
         }
     }

@@ -25,33 +25,28 @@ impl<T> OnceTable<T> {
     /// The first element, or null.
     #[inline(always)]
     pub(super) fn start(&self) -> *const T {
-        // ORDERING: Acquire pairs with the Release in `add`, which publishes the elements.
+        // ORDERING: Acquire pairs with the Release in `offer`, which publishes the elements.
         self.0.load(Acquire)
     }
 
-    /// Sets the pointer to a table of `len` default values, unless another thread is first.
+    /// Sets the pointer to `table`, or gives it back if another thread was first.
     #[cold]
-    pub(super) fn add(&self, len: usize, source: &impl Source) -> Result<(), AllocError>
-    where
-        T: Zeroable,
-    {
-        let start = new_table::<T>(len, source)?.into_raw();
+    pub(super) fn offer(&self, table: Table<T>) -> Option<Table<T>> {
+        let (len, start) = (table.len(), table.into_raw());
         // ORDERING: Release pairs with the Acquire in `start`. A loser goes through that too.
-        if self.0.compare_exchange(ptr::null_mut(), start, Release, Relaxed).is_err() {
-            // SAFETY: the table was made just above, and was not published.
-            free_table(unsafe { Table::from_raw(start, len) }, source);
-        }
-        Ok(())
+        let has_lost = self.0.compare_exchange(ptr::null_mut(), start, Release, Relaxed).is_err();
+        // SAFETY: the table was given up just above, and was not published.
+        has_lost.then(|| unsafe { Table::from_raw(start, len) })
     }
 
     /// # Safety
     ///
-    /// `len` is what `add` was given, and this is the last use.
+    /// `len` is that of the table, and this is the last use.
     pub(super) unsafe fn free(&mut self, len: usize) {
         // ORDERING: Relaxed. `&mut self` rules out other threads.
         let start = self.0.load(Relaxed);
         if !start.is_null() {
-            // SAFETY: `add` stored this table, and no borrow of it outlives `self`.
+            // SAFETY: `offer` stored this table, and no borrow of it outlives `self`.
             let mut table = unsafe { Table::from_raw(start, len) };
             // SAFETY: the table is not read again, and does not drop its elements itself.
             unsafe { ptr::drop_in_place(&raw mut *table) };
@@ -83,7 +78,10 @@ impl<T, const LEN: usize> Lazy<T, LEN> {
         loop {
             match self.get() {
                 Some(records) => return Ok(records),
-                None => self.0.add(LEN, source)?,
+                None => self
+                    .0
+                    .offer(new_table(LEN, source)?)
+                    .map_or((), |lost| free_table(lost, source)),
             }
         }
     }

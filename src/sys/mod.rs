@@ -61,6 +61,15 @@ pub(crate) fn keeping_error_in_free(free: impl FnOnce()) {
     free();
 }
 
+/// Windows ends a process's other threads, perhaps with locks held, and then runs destructors.
+#[inline(always)]
+pub(crate) fn has_killed_other_threads() -> bool {
+    #[cfg(all(windows, any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
+    return os::threads::is_process_ending();
+    #[cfg(not(all(windows, any(target_arch = "x86_64", target_arch = "aarch64"), not(miri))))]
+    false
+}
+
 /// A kernel may round a range out to whole pages, which would hit a neighbour. An emulator may
 /// accept a range that the real kernel refuses.
 fn require_whole_pages(start: core::ptr::NonNull<u8>, size: usize) {

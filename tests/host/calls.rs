@@ -14,6 +14,9 @@ pub fn cases() -> Vec<Case> {
         case(a_resize_stays_in_place_where_it_can).pooled(),
         case(impossible_sizes_get_null_at_once),
         case(a_free_keeps_the_last_os_error),
+        case(a_panic_is_aligned_as_the_unwinder_assumes)
+            .pooled()
+            .only_if(!cfg!(target_env = "msvc")),
     ]
 }
 
@@ -88,4 +91,23 @@ fn a_free_keeps_the_last_os_error() {
     let before = std::fs::File::open("absent").unwrap_err().raw_os_error();
     drop(blocks);
     assert_eq!(std::io::Error::last_os_error().raw_os_error(), before);
+}
+
+fn a_panic_is_aligned_as_the_unwinder_assumes() {
+    struct WhileUnwinding;
+    impl Drop for WhileUnwinding {
+        fn drop(&mut self) {
+            HEAP.tracker().stop();
+        }
+    }
+    for _ in 0..8 {
+        HEAP.tracker().start();
+        let unwind = || {
+            let _guard = WhileUnwinding;
+            std::panic::resume_unwind(Box::new(()))
+        };
+        assert!(std::panic::catch_unwind(unwind).is_err());
+        let [panic] = HEAP.tracker().blocks().unwrap()[..] else { panic!("{:?}", HEAP.tracker()) };
+        assert!(panic.address.is_multiple_of(16) && panic.granted.is_multiple_of(16), "{panic:?}");
+    }
 }

@@ -15,6 +15,8 @@ pub fn cases() -> Vec<Case> {
         case(a_large_block_grows_without_a_copy),
         case(the_limit_bounds_it).env("MILLPOND_REFUSAL_REPORT", "0"),
         case(a_threaded_spike_goes_back_by_itself),
+        case(a_thread_that_ticks_gives_back_its_other_classes),
+        case(a_remap_that_fails_leaks_no_address_space),
         case(one_thread_gives_back_as_it_frees),
         case(the_purging_thread_can_be_turned_off).env("MILLPOND_PURGE_THREAD", "off"),
         case(survivors_pin_little).only_if(!cfg!(feature = "checked")),
@@ -63,6 +65,34 @@ fn a_threaded_spike_goes_back_by_itself() {
     step.wait();
     wait_until(|| resident() < 16 * MIB);
     assert!(HEAP.stats().max_bytes_held >= 192 * MIB);
+}
+
+fn a_thread_that_ticks_gives_back_its_other_classes() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    let mut blocks: Vec<_> = (0..40_000).map(|_| Block::filled(rng.usize(200..6000))).collect();
+    rng.shuffle(&mut blocks);
+    thread::spawn(move || {
+        drop(blocks);
+        loop {
+            drop(Block::filled(8));
+            thread::sleep(Duration::from_millis(20));
+        }
+    });
+    wait_until(|| HEAP.stats().bytes_held < 4 * MIB);
+}
+
+fn a_remap_that_fails_leaks_no_address_space() {
+    let before = os::address_space();
+    os::cap_address_space(before + 140 * MIB);
+    for locks_a_page in [false, true] {
+        let mut block = Block::filled(40 * MIB);
+        // SAFETY: locking changes no contents.
+        assert!(!locks_a_page || unsafe { libc::mlock((block.span().start + MIB) as _, 1) } == 0);
+        assert!(block.try_resize(80 * MIB));
+        drop(block);
+        HEAP.trim();
+        assert!(os::address_space() < before + 8 * MIB);
+    }
 }
 
 fn one_thread_gives_back_as_it_frees() {

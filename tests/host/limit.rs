@@ -19,6 +19,8 @@ pub fn cases() -> Vec<Case> {
         case(a_request_over_it_does_not_wait),
         case(a_waiter_is_refused_at_its_deadline),
         case(a_waiter_is_served_when_it_is_raised),
+        case(a_waiting_resize_needs_no_room_for_a_copy).pooled().only_if(cfg!(target_os = "linux")),
+        case(records_of_a_past_peak_leave_room).pooled(),
         case(a_waiter_is_served_though_owner_and_freer_sleep),
         case(sleeping_threads_caches_are_taken).pooled().only_if(!cfg!(target_os = "macos")),
     ]
@@ -110,8 +112,12 @@ fn a_waiter_is_refused_at_its_deadline() {
     assert!(start.elapsed() >= Duration::from_millis(80));
 }
 
-/// Has `help` run once a request of `size` waits, which it does for as long as that takes.
-fn serve_with_help(size: usize, prepare: impl FnOnce(), help: impl FnOnce() + Send + 'static) {
+/// Has `help` run once `request` waits, which it does for as long as that takes.
+fn serve_with_help(
+    request: impl FnOnce(),
+    prepare: impl FnOnce(),
+    help: impl FnOnce() + Send + 'static,
+) {
     let (started, has_started) = mpsc::sync_channel(1);
     let (go, may_go) = mpsc::sync_channel(1);
     go.send(()).unwrap();
@@ -127,14 +133,33 @@ fn serve_with_help(size: usize, prepare: impl FnOnce(), help: impl FnOnce() + Se
     prepare();
     HEAP.set_retry(Duration::MAX);
     let retries = HEAP.stats().num_retries;
-    Block::filled(size).check();
+    request();
     assert_eq!(HEAP.stats().num_retries, retries + 1);
     HEAP.set_limit(None);
 }
 
 fn a_waiter_is_served_when_it_is_raised() {
     let mut blocks = Vec::new();
-    serve_with_help(4 * MIB, || blocks = fill_to(16 * MIB, MIB), || HEAP.set_limit(Some(32 * MIB)));
+    serve_with_help(
+        || Block::filled(4 * MIB).check(),
+        || blocks = fill_to(16 * MIB, MIB),
+        || HEAP.set_limit(Some(32 * MIB)),
+    );
+}
+
+fn a_waiting_resize_needs_no_room_for_a_copy() {
+    let (mut block, other) = (Block::filled(40 * MIB), Block::filled(20 * MIB));
+    let limit = || HEAP.set_limit(Some(64 * MIB));
+    serve_with_help(|| assert!(block.try_resize(50 * MIB)), limit, || drop(other));
+}
+
+fn records_of_a_past_peak_leave_room() {
+    let mut blocks = Vec::with_capacity(MIB);
+    blocks.extend((0..MIB).map(|_| Block::try_new(64, 8)));
+    drop(blocks);
+    HEAP.trim();
+    // There were 16,384 slabs, and each has left 64 bytes.
+    assert!(HEAP.stats().bytes_held < MIB + 640 * KIB, "{}", HEAP.report());
 }
 
 fn a_waiter_is_served_though_owner_and_freer_sleep() {
@@ -149,7 +174,11 @@ fn a_waiter_is_served_though_owner_and_freer_sleep() {
         let (mut owned, mut rest) = (has_made.recv().unwrap(), Vec::new());
         // The list itself is kept, so only the small blocks can serve the request.
         let free = move || (owned.clear(), std::mem::forget(owned)).0;
-        serve_with_help(6 * MIB, || rest = fill_to(40 * MIB, 256 * KIB), free);
+        serve_with_help(
+            || Block::filled(6 * MIB).check(),
+            || rest = fill_to(40 * MIB, 256 * KIB),
+            free,
+        );
     }
 }
 

@@ -102,12 +102,13 @@ fn short_threads_and_alternating_sites_are_not_biased() {
 
 fn a_sample_follows_its_block_through_resizes() {
     profile::start_with_interval(1);
+    HEAP.set_limit(Some(100 * MIB));
     let mut bytes = hoard(100);
-    for size in [1000, 100 * KIB, 3 * MIB] {
+    for size in [8200, 10 * KIB, 100 * KIB, 3 * MIB] {
         bytes.reserve_exact(size - bytes.len());
         assert_eq!(profile::snapshot().unwrap().bytes_in_use(), size as i64);
     }
-    assert!(bytes.try_reserve(isize::MAX as usize / 2).is_err());
+    assert!(bytes.try_reserve_exact(isize::MAX as usize - 100).is_err());
     assert_eq!(profile::snapshot().unwrap().top(1)[0].bytes, 3 * MIB as i64);
     profile::stop();
     let _unseen = hoard(MIB);

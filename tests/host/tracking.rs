@@ -27,10 +27,11 @@ fn trace() -> String {
 
 fn it_starts_with_blocks_live_and_is_exact() {
     let (tracker, [old, mut resized]) = (HEAP.tracker(), [50, 60].map(Block::filled));
+    HEAP.set_limit(Some(100 * MIB));
     tracker.start();
     let (small, mut large) = (Block::filled(17), Block::filled(MIB + 1));
     drop(old);
-    assert!(resized.try_resize(61) && !large.try_resize(isize::MAX as usize / 2));
+    assert!(resized.try_resize(61) && !large.try_resize(isize::MAX as usize - 7));
     assert!(large.try_resize(30 * KIB));
     drop(resized);
     tracker.stop();

@@ -232,11 +232,10 @@ pub(super) fn reclaim_against_a_waking_owner() {
     });
 }
 
-/// The owner's frees, failed pops and resizes all write the word that a thief reads.
+/// The owner's frees and its failed pops both write the word that a thief reads.
 pub(super) fn reclaim_against_an_owner_that_frees() {
-    let afterwards: [fn(Owned<'_>); 3] = [
+    let afterwards: [fn(Owned<'_>); 2] = [
         |_| (),
-        |own| own.count_allocation(QUARTER),
         // SAFETY: it is a class. The block is put straight back.
         |own| _ = unsafe { own.pop(QUARTER).map(|block| own.push(QUARTER, block)) },
     ];

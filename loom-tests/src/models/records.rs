@@ -102,7 +102,7 @@ pub(super) fn drain_against_push_and_pop() {
     });
 }
 
-/// Three records need two chunks. The loser of a race for one gets its charge back.
+/// Three records need two chunks. The loser of a race for one drops its own.
 pub(super) fn arena_grows() {
     explore(3, || {
         let source = Limited::new(Memory::new(), None).counting_records();

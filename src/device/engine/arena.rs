@@ -8,7 +8,7 @@ use super::lane::{Lane, Tier};
 use super::ledger::{Entry, Holder, Ledger};
 use super::pending::Pending;
 use super::queue::Queue;
-use super::shelf::Shelf;
+use super::shelf::{SETS, Shelf, Taken};
 use super::uses::Use;
 use crate::layer::{Limited, Locked, Refusal, Retry, Tracker};
 use crate::observe::Timeline;
@@ -219,7 +219,7 @@ impl Arena {
     ) -> Result<Allocation, Refusal> {
         let tier = Tier::of(size);
         let last_error = Cell::new(None);
-        self.clear_shelf(Shelf::take_all);
+        self.clear_shelf(Shelf::take_any);
         self.retire_lanes();
         let attempt = || {
             if size > self.most() {
@@ -228,7 +228,7 @@ impl Arena {
             // Growing comes before waiting and borrowing, which tie streams together.
             let has_failed = last_error.get().is_some();
             if has_failed {
-                self.clear_shelf(Shelf::take_all);
+                self.clear_shelf(Shelf::take_any);
             }
             self.pending.collect(has_failed);
             match lane.allocate(tier, size) {
@@ -294,11 +294,15 @@ impl Arena {
         self.retry.wake_waiters();
     }
 
-    fn clear_shelf(&self, take: fn(&mut Shelf) -> Vec<Grant>) {
+    fn clear_shelf(&self, take: fn(&mut Shelf) -> Taken) {
         let _alone = self.clearing.lock();
-        for grant in self.ledger().take_from_shelf(take) {
+        for _ in 0..SETS {
+            let taken = self.ledger().take_from_shelf(take);
             // SAFETY: as in `free`, which put it there.
-            unsafe { grant.lane.release(grant.tier, grant.block) };
+            let release = |grant: Grant| unsafe { grant.lane.release(grant.tier, grant.block) };
+            if taken.into_iter().flatten().map(release).count() == 0 {
+                return;
+            }
         }
     }
 
@@ -308,7 +312,7 @@ impl Arena {
             return 0;
         }
         let before = self.limited().held();
-        self.clear_shelf(Shelf::take_all);
+        self.clear_shelf(Shelf::take_any);
         self.pending.collect(true);
         // Blocks that pass through have reached the driver by now.
         let passed = before.saturating_sub(self.limited().held());

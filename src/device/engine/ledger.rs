@@ -1,8 +1,11 @@
 //! Who has which block, and the counts that follow from it.
+//!
+//! Nothing allocates under its lock: that could wait at the host's limit for a listener that is
+//! about to drop a buffer.
 
 use super::allocation::Grant;
 use super::lane::Lane;
-use super::shelf::Shelf;
+use super::shelf::{Shelf, Taken};
 use crate::layer::Locked;
 use crate::stats::Stats;
 use crate::sys::sync::Ordering::Relaxed;
@@ -43,6 +46,14 @@ struct Slots {
     shelf: Shelf,
 }
 
+impl Slots {
+    #[inline]
+    fn has_room(&self) -> bool {
+        !self.vacant.is_empty()
+            || self.entries.len() < self.entries.capacity().min(self.vacant.capacity())
+    }
+}
+
 pub(crate) struct Ledger {
     slots: Locked<Slots>,
     // ORDERING: Relaxed throughout. The counts are written under the lock, and are atomic only so
@@ -67,7 +78,21 @@ impl Ledger {
     /// Returns the entry's slot.
     #[inline]
     pub(super) fn add(&self, entry: Entry) -> usize {
-        self.add_to(&mut self.slots.lock(), entry)
+        loop {
+            let mut slots = self.slots.lock();
+            if slots.has_room() {
+                return self.add_to(&mut slots, entry);
+            }
+            let room = 2 * slots.entries.len() + 16;
+            drop(slots);
+            let (mut entries, mut vacant) = (Vec::with_capacity(room), Vec::with_capacity(room));
+            let slots = &mut *self.slots.lock();
+            if slots.entries.len() < room {
+                entries.append(&mut slots.entries);
+                vacant.append(&mut slots.vacant);
+                (slots.entries, slots.vacant) = (entries, vacant);
+            }
+        }
     }
 
     /// Hands out a block of `size` bytes from the shelf.
@@ -80,7 +105,7 @@ impl Ledger {
         site: &'static Location<'static>,
     ) -> Option<Grant> {
         let slots = &mut *self.slots.lock();
-        let mut grant = slots.shelf.take(lane, size)?;
+        let mut grant = slots.has_room().then(|| slots.shelf.take(lane, size))??;
         let (start, holder) = (grant.block.addr.get(), Holder::Site(site));
         grant.slot = self.add_to(slots, Entry { start, size, requested, holder });
         Some(grant)
@@ -115,7 +140,7 @@ impl Ledger {
         slots.shelf.put(grant)
     }
 
-    pub(super) fn take_from_shelf(&self, take: fn(&mut Shelf) -> Vec<Grant>) -> Vec<Grant> {
+    pub(super) fn take_from_shelf(&self, take: fn(&mut Shelf) -> Taken) -> Taken {
         take(&mut self.slots.lock().shelf)
     }
 
@@ -145,7 +170,9 @@ impl Ledger {
 
     /// The blocks in use, in order of address.
     pub(crate) fn entries(&self) -> Vec<Entry> {
-        let mut entries: Vec<_> = self.slots.lock().entries.iter().flatten().cloned().collect();
+        let room = self.slots.lock().entries.len();
+        let mut entries = Vec::with_capacity(room);
+        entries.extend(self.slots.lock().entries.iter().flatten().take(room).cloned());
         entries.sort_unstable_by_key(|entry| entry.start);
         entries
     }

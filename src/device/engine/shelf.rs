@@ -9,6 +9,7 @@
 
 use super::allocation::Grant;
 use super::lane::{Lane, Tier};
+use std::mem;
 use std::sync::Arc;
 
 const SET_BITS: u32 = 6;
@@ -16,6 +17,10 @@ const LARGE_SET: usize = 1 << SET_BITS;
 const WAYS: usize = 6;
 /// After this many temporaries in a row the next is likely one too, and may land anywhere.
 const LONG_STREAK: u32 = 16;
+
+pub(super) type Taken = [Option<Grant>; WAYS];
+/// Enough calls of `take_any` to empty a shelf that nobody is filling.
+pub(super) const SETS: usize = LARGE_SET + 1;
 
 pub(super) struct Shelf {
     /// Small blocks by a hash of their size, and then the large ones. Each has its newest first.
@@ -28,7 +33,7 @@ pub(super) struct Shelf {
 
 impl Default for Shelf {
     fn default() -> Self {
-        let sets = (0..=LARGE_SET).map(|_| Default::default()).collect();
+        let sets = (0..SETS).map(|_| Default::default()).collect();
         Self { sets, candidate: None, streak: 0 }
     }
 }
@@ -71,12 +76,14 @@ impl Shelf {
     }
 
     /// The blocks that have to merge before a large one is placed.
-    pub(super) fn take_large(&mut self) -> Vec<Grant> {
+    pub(super) fn take_large(&mut self) -> Taken {
         let may_stay = self.streak >= LONG_STREAK && self.candidate.is_none();
-        self.sets[LARGE_SET].iter_mut().filter_map(|way| way.take_if(|_| !may_stay)).collect()
+        if may_stay { Taken::default() } else { mem::take(&mut self.sets[LARGE_SET]) }
     }
 
-    pub(super) fn take_all(&mut self) -> Vec<Grant> {
-        self.sets.iter_mut().flatten().filter_map(Option::take).collect()
+    /// Some of the blocks, unless there are none left.
+    pub(super) fn take_any(&mut self) -> Taken {
+        let filled = self.sets.iter_mut().find(|set| set.iter().any(Option::is_some));
+        filled.map(mem::take).unwrap_or_default()
     }
 }

@@ -16,10 +16,10 @@
 
 use super::unlikely;
 use crate::host::geometry::{CLASS_COUNT, CLASSES, TINY_CLASSES};
-#[cfg(feature = "profile")]
-use crate::sys::sync::AtomicU32;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sys::sync::{AtomicU16, AtomicU64, UnsafeCell, array_of, const_fn, light_fence};
+use crate::sys::sync::{
+    AtomicU16, AtomicU32, AtomicU64, UnsafeCell, array_of, const_fn, light_fence,
+};
 use core::ops::Range;
 
 /// One for each class, then an outbound one for each tiny class.
@@ -69,6 +69,7 @@ impl Bin {
 pub(super) struct Bins {
     bins: [Bin; BIN_COUNT],
     stolen: [AtomicU16; BIN_COUNT],
+    last_seen: [AtomicU32; BIN_COUNT],
     slots: [UnsafeCell<usize>; FIRST_SLOTS[BIN_COUNT] as usize],
 }
 
@@ -88,6 +89,7 @@ impl Bins {
                     alarm: AtomicU32::new(0),
                 }),
                 stolen: array_of!(AtomicU16::new(0)),
+                last_seen: array_of!(AtomicU32::new(0)),
                 slots: array_of!(UnsafeCell::new(0)),
             }
         }
@@ -246,16 +248,6 @@ impl Bins {
         (0..BIN_COUNT).map(bytes).sum()
     }
 
-    /// For the owner.
-    #[inline(always)]
-    pub(super) fn count_allocation(&self, bin: usize) {
-        let word = &self.bins[bin].word;
-        word.store(word.load(Relaxed).wrapping_add(ONE_ALLOCATION), Release);
-        // No block was handed out, so none has had its chance to be sampled.
-        #[cfg(feature = "profile")]
-        self.bins[bin].alarm.store(self.bins[bin].alarm.load(Relaxed).wrapping_add(1), Relaxed);
-    }
-
     pub(super) fn allocations(&self, bin: usize) -> u64 {
         self.bins[bin].word.load(Relaxed) / ONE_ALLOCATION
     }
@@ -271,14 +263,15 @@ impl Bins {
         carry / ONE_ALLOCATION
     }
 
-    /// A number that almost any pop or push changes.
-    pub(super) fn fingerprint(&self) -> u64 {
-        self.bins.iter().fold(0, |sum, bin| sum.wrapping_add(bin.word.load(Relaxed)))
+    /// For the one thief: whether the bin is as it was at the last such call.
+    pub(super) fn has_been_idle(&self, bin: usize) -> bool {
+        let now = self.bins[bin].word.load(Relaxed) as u32;
+        self.last_seen[bin].swap(now, Relaxed) == now
     }
 }
 
 // ORDERING: Relaxed. A thread that starts the profiler may race with the owner over an alarm,
-// which at worst leaves one class of one thread unsampled.
+// which at worst leaves one class of one thread unsampled until its next alarm.
 #[cfg(feature = "profile")]
 impl Bins {
     /// Whether the last allocation, or an earlier one, has reached the alarm.

@@ -57,8 +57,6 @@ pub(crate) struct Cache {
     pub(super) published: [AtomicIsize; 2],
     /// Allocations that no bin has counted.
     pub(super) other_allocations: AtomicU64,
-    /// The bins' fingerprint at the last look for idle threads.
-    pub(super) last_fingerprint: AtomicU64,
     /// The owner's kernel id, or zero, below a count of the changes of owner.
     pub(super) owner: AtomicU64,
     link: AtomicU32,
@@ -98,7 +96,6 @@ impl Cache {
                 moved: AtomicIsize::new(0),
                 published: [AtomicIsize::new(0), AtomicIsize::new(0)],
                 other_allocations: AtomicU64::new(0),
-                last_fingerprint: AtomicU64::new(0),
                 owner: AtomicU64::new(0),
                 link: AtomicU32::new(0),
                 stock: UnsafeCell::new(Stock {
@@ -217,11 +214,6 @@ impl<'a> Owned<'a> {
         unsafe { self.0.bins.push(bin, block) }
     }
 
-    #[inline(always)]
-    pub(crate) fn count_allocation(self, class: usize) {
-        self.0.bins.count_allocation(class);
-    }
-
     #[cfg(feature = "profile")]
     #[inline]
     pub(crate) fn is_ringing(self, class: usize) -> bool {
@@ -237,7 +229,8 @@ impl<'a> Owned<'a> {
         self.0.moved.store(self.0.moved.load(Relaxed).wrapping_add(bytes), Relaxed);
     }
 
-    pub(super) fn add_other_allocations(self, count: u64) {
+    #[inline(always)]
+    pub(crate) fn add_other_allocations(self, count: u64) {
         self.0.other_allocations.store(self.0.other_allocations.load(Relaxed) + count, Relaxed);
     }
 

@@ -8,23 +8,52 @@ use crate::host::geometry::UNIT;
 use crate::layer::Refusal;
 use crate::source::{Addr, Block, Host, Request, Source};
 
+/// How a request for a large block was served.
+pub(crate) enum Served {
+    New(Block<Host>),
+    /// The block that it was to replace has the new size, and is at this address now.
+    Resized(usize),
+}
+
 impl<B: Source<Space = Host>> Heap<B> {
     /// A block, with every retry and wait. `colour` is below a unit, and keeps the alignment.
-    pub(crate) fn allocate_large(
+    ///
+    /// Each try first resizes the block that is `replaced`, since that needs less room.
+    ///
+    /// # Safety
+    ///
+    /// `replaced` has the address and the size of a live large block with the request's alignment.
+    #[inline]
+    pub(crate) unsafe fn allocate_large(
         &self,
         own: Option<Owned<'_>>,
         request: Request,
         colour: usize,
-    ) -> Result<Block<Host>, Refusal> {
+        replaced: Option<(usize, usize)>,
+    ) -> Result<Served, Refusal> {
         let size = request.size();
-        let attempt = || self.pool().allocate(request.with_size(size.saturating_add(colour)));
-        let range = self.stack.persist(size, attempt, || self.reclaim(own, Victims::All))?;
-        self.count_directly(own, 0, self.rounded(size));
-        Ok(Block {
-            addr: range.addr.offset(colour),
-            size,
-            dirty: range.dirty.saturating_sub(colour).min(size),
-        })
+        let coloured = |colour: usize| request.with_size(size.saturating_add(colour));
+        let attempt = || {
+            if let Some((addr, old_size)) = replaced
+                // SAFETY: the range is the one that the pool granted, and the caller vouches for it.
+                && let Ok(range) = unsafe { self.pool().resize(self.range_of(addr, old_size), coloured(addr % UNIT)) }
+            {
+                return Ok(Served::Resized(range.addr.get() + addr % UNIT));
+            }
+            let range = self.pool().allocate(coloured(colour))?;
+            let dirty = range.dirty.saturating_sub(colour).min(size);
+            Ok(Served::New(Block { addr: range.addr.offset(colour), size, dirty }))
+        };
+        let served = self.stack.persist(size, attempt, || self.reclaim(own, Victims::All))?;
+        let freed = match (&served, replaced) {
+            (Served::Resized(_), Some((_, old_size))) => self.rounded(old_size),
+            _ => 0,
+        };
+        self.count_directly(own, freed, self.rounded(size));
+        if freed > size {
+            self.stack.wake_waiters();
+        }
+        Ok(served)
     }
 
     /// # Safety
@@ -34,25 +63,6 @@ impl<B: Source<Space = Host>> Heap<B> {
         self.count_directly(own, self.rounded(size), 0);
         // SAFETY: the range is the one that the stack granted, and the caller gives it up.
         unsafe { self.stack.release(self.range_of(addr, size)) };
-    }
-
-    /// Resizes without a copy and without waiting. On `None` the block is unchanged.
-    ///
-    /// # Safety
-    ///
-    /// `addr` is a live large block that was asked for with `size` and the request's alignment.
-    pub(crate) unsafe fn resize_large(
-        &self,
-        own: Option<Owned<'_>>,
-        addr: usize,
-        size: usize,
-        request: Request,
-    ) -> Option<usize> {
-        let coloured = request.with_size(request.size().checked_add(addr % UNIT)?);
-        // SAFETY: the range is the one that the stack granted, and the caller vouches for it.
-        let resized = unsafe { self.stack.resize(self.range_of(addr, size), coloured) }.ok()?;
-        self.count_directly(own, self.rounded(size), self.rounded(request.size()));
-        Some(resized.addr.get() + addr % UNIT)
     }
 
     fn range_of(&self, addr: usize, size: usize) -> Block<Host> {

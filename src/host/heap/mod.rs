@@ -19,6 +19,7 @@ mod spares;
 pub(crate) use cache::{Cache, Owned};
 pub(crate) use class::Class;
 pub(crate) use counters::ClassUse;
+pub(crate) use large::Served;
 pub(crate) use reclaim::Victims;
 
 use super::geometry::{POOL_BYTES, POOL_LARGEST, UNIT};
@@ -104,10 +105,11 @@ impl<B: Source<Space = Host>> Heap<B> {
         &self,
         add: impl Fn() -> Result<T, AllocError>,
     ) -> Result<T, AllocError> {
-        add().or_else(|_| {
-            self.buffered().give_back(usize::MAX);
+        let after_giving_back = |bytes| {
+            self.buffered().give_back(bytes);
             add()
-        })
+        };
+        add().or_else(|_| after_giving_back(POOL_BYTES)).or_else(|_| after_giving_back(usize::MAX))
     }
 
     /// Takes every lock, in the order in which the heap nests them.

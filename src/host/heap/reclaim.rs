@@ -15,7 +15,7 @@ use crate::sys::sync::heavy_fence;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Victims {
     All,
-    /// Threads that have not touched their bins since the last such call.
+    /// Bins that have not been touched since the last such call, and their threads' slabs.
     Idle,
 }
 
@@ -29,11 +29,16 @@ impl<B: Source<Space = Host>> Heap<B> {
         let is_own = |cache: &Cache| own.is_some_and(|own| core::ptr::eq(own.0, cache));
         let mut any_frozen = false;
         for cache in self.caches.iter() {
-            if (victims == Victims::All || has_been_idle(cache))
-                && cache.keeps_anything()
+            let is_due: [bool; BIN_COUNT] = core::array::from_fn(|bin| {
+                victims == Victims::All || cache.bins.has_been_idle(bin)
+            });
+            let prey =
+                || (0..BIN_COUNT).filter(|&bin| is_due[bin] && !cache.bins.filled(bin).is_empty());
+            let is_all_due = is_due.iter().all(|&is_due| is_due);
+            if (if is_all_due { cache.keeps_anything() } else { prey().next().is_some() })
                 && cache.try_claim(Claimant::Thief)
             {
-                for bin in (0..BIN_COUNT).filter(|&bin| !cache.bins.filled(bin).is_empty()) {
+                for bin in prey() {
                     cache.bins.freeze(bin);
                     any_frozen |= !is_own(cache);
                 }
@@ -78,10 +83,4 @@ impl<B: Source<Space = Host>> Heap<B> {
         self.reclaim(own, Victims::All);
         self.stack.trim()
     }
-}
-
-fn has_been_idle(cache: &Cache) -> bool {
-    let fingerprint = cache.bins.fingerprint();
-    // ORDERING: Relaxed. Only the one thief uses it.
-    cache.last_fingerprint.swap(fingerprint, Relaxed) == fingerprint
 }

@@ -105,22 +105,27 @@ impl Slabs {
             shards_from(own).find_map(|shard| self.shards[shard].unused_records.pop(&self.records))
         };
         let reuse_dead = || {
-            // The arena doubles, so the walk is paid for by the records added since the last.
-            self.records.is_full().then(|| self.unlist_dead())?;
-            reuse()
+            // The arena doubles unless the walk finds many, so every walk is paid for.
+            let found = self.records.is_full().then(|| self.unlist_dead())?;
+            (found >= self.records.ids().len() / 8).then(reuse)?
         };
-        reuse().or_else(reuse_dead).map_or_else(|| self.records.add(source), Ok)
+        let add = || self.records.add(source).or_else(|error| reuse().ok_or(error));
+        reuse().or_else(reuse_dead).map_or_else(add, Ok)
     }
 
-    /// Frees the records of dead slabs from lists that nobody pops.
-    fn unlist_dead(&self) {
+    /// Frees the records of dead slabs from lists that nobody pops, and returns how many.
+    fn unlist_dead(&self) -> usize {
+        let mut found = 0;
         for shard in &self.shards {
             for listed in &shard.listed {
                 for (id, slab) in listed.drain(&self.records) {
-                    if slab.is_dead() { &shard.unused_records } else { listed }.push(id, slab);
+                    let is_dead = slab.is_dead();
+                    found += usize::from(is_dead);
+                    if is_dead { &shard.unused_records } else { listed }.push(id, slab);
                 }
             }
         }
+        found
     }
 
     /// Takes up to `most` blocks in order of address, and passes each run of neighbours to `found`

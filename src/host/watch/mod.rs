@@ -44,7 +44,7 @@ pub(super) fn allocate(size: usize, align: usize, call: Call) -> *mut u8 {
     process::start();
     #[cfg(feature = "profile")]
     if scratch::is_on() {
-        return scratch::allocate(granted(size, align), align);
+        return scratch::allocate(size, align);
     }
     let block = if scope::refuses() { ptr::null_mut() } else { route::allocate(size, align, call) };
     scope::note_request(None, size, !block.is_null());
@@ -65,7 +65,7 @@ pub(super) fn allocate(size: usize, align: usize, call: Call) -> *mut u8 {
 #[inline(never)]
 pub(super) unsafe fn release(block: *mut u8, size: usize, align: usize) {
     #[cfg(feature = "profile")]
-    if let Some(samples::Marked::Scratch { size }) = samples::take(block.addr()) {
+    if let Some(samples::Marked::Scratch) = samples::take(block.addr()) {
         // SAFETY: the mark says where the block is from, and the caller gives it up.
         return unsafe { scratch::release(block, size, align) };
     }
@@ -106,7 +106,7 @@ pub(super) unsafe fn reallocate(
     scope::note_request(Some(size), new_size, address.is_some());
     tracked.finish(address.map(|address| (address, new_size, granted(new_size, align))));
     #[cfg(feature = "profile")]
-    sampled.inspect(|sampled| sampled.finish(address));
+    sampled.finish(address);
     moved
 }
 

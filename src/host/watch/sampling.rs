@@ -11,8 +11,11 @@ use crate::profile::samples::{self, Marked};
 use crate::profile::{scratch, strata::Strata};
 use core::cell::Cell;
 
-/// How far off an alarm is set while nothing is sampled.
-const QUIET_ALLOCATIONS: u64 = 1 << 30;
+/// How far off an alarm is set while nothing is sampled. It bounds what a thread can miss if it
+/// sets one just as sampling starts.
+fn quiet_allocations(class: usize) -> u64 {
+    (8 << 20) / u64::from(CLASSES[class].size)
+}
 
 struct Sampler {
     /// The start of profiling that the rest belongs to.
@@ -40,7 +43,7 @@ pub(crate) fn ring_all_alarms() {
 #[inline]
 pub(in crate::host) fn silence(own: Option<Owned<'_>>, class: usize) {
     if let Some(own) = own.filter(|own| own.is_ringing(class) && !super::is_on()) {
-        own.set_alarm(class, QUIET_ALLOCATIONS);
+        own.set_alarm(class, quiet_allocations(class));
     }
 }
 
@@ -56,7 +59,7 @@ pub(super) fn consider(addr: usize, size: usize, align: usize) {
 #[inline(never)]
 fn choose(addr: usize, size: usize, binned: Option<(Owned<'_>, usize)>) {
     let Some((run, interval)) = samples::current_run() else {
-        binned.inspect(|&(own, class)| own.set_alarm(class, QUIET_ALLOCATIONS));
+        binned.inspect(|&(own, class)| own.set_alarm(class, quiet_allocations(class)));
         return;
     };
     let blocks_meant = SAMPLER.with(|sampler| {
@@ -94,7 +97,7 @@ pub(super) unsafe fn move_if_scratch(
     align: usize,
     new_size: usize,
 ) -> Option<*mut u8> {
-    if !scratch::is_on() && !matches!(samples::get(block.addr()), Some(Marked::Scratch { .. })) {
+    if !scratch::is_on() && !matches!(samples::get(block.addr()), Some(Marked::Scratch)) {
         return None;
     }
     let moved = super::allocate(new_size, align, Call::Plain);
@@ -114,31 +117,26 @@ pub(super) struct Resize {
     lifted: Option<Marked>,
     new_size: usize,
     align: usize,
+    /// The block stays what it was, so it keeps its sample and gets no second chance of one.
+    keeps_class: bool,
 }
 
-/// `None` within a class, where the block keeps its sample, as it does on the fast path.
-pub(super) fn begin_resize(
-    addr: usize,
-    size: usize,
-    align: usize,
-    new_size: usize,
-) -> Option<Resize> {
+pub(super) fn begin_resize(addr: usize, size: usize, align: usize, new_size: usize) -> Resize {
     let class = class_for(size, align).filter(|_| !crate::host::route::is_bypassed());
-    (class.is_none() || class != class_for(new_size, align)).then(|| Resize {
-        addr,
-        lifted: samples::take(addr),
-        new_size,
-        align,
-    })
+    let keeps_class = class.is_some() && class == class_for(new_size, align);
+    Resize { addr, lifted: samples::take(addr), new_size, align, keeps_class }
 }
 
 impl Resize {
     /// `moved` is the new address, unless the resize failed.
-    pub(super) fn finish(&self, moved: Option<usize>) {
-        match (moved, self.lifted) {
-            (Some(addr), _) => consider(addr, self.new_size, self.align),
-            (None, Some(lifted)) => _ = samples::put(self.addr, lifted),
-            (None, None) => {}
+    pub(super) fn finish(mut self, moved: Option<usize>) {
+        match (moved, &mut self.lifted) {
+            (Some(addr), _) if !self.keeps_class => {
+                return consider(addr, self.new_size, self.align);
+            }
+            (Some(_), Some(Marked::Sample { size, .. })) => *size = self.new_size,
+            _ => {}
         }
+        self.lifted.inspect(|&lifted| _ = samples::put(self.addr, lifted));
     }
 }

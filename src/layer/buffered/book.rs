@@ -66,6 +66,11 @@ impl Book {
         self.ranges.make_room(self.pieces + pieces + segments + 1, source)
     }
 
+    /// Frees the room that a past peak of pieces has left.
+    pub(super) fn shrink(&mut self, source: &impl Source) {
+        self.ranges.shrink_to(self.pieces + self.segment_count + self.absent + 2, source);
+    }
+
     /// Forgets everything, and frees the records.
     pub(super) fn clear(&mut self, source: &impl Source) {
         let count = mem::take(&mut self.segment_count);

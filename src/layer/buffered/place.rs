@@ -53,7 +53,9 @@ impl<S: Source> Buffered<S> {
                 Err(AllocError::OverLimit { requested, held, limit }) if !is_last => held
                     .saturating_add(requested)
                     .saturating_sub(limit)
-                    .saturating_add(request.size()),
+                    .saturating_add(request.size())
+                    // A sweep looks at every hole, so it has to serve more than one request.
+                    .max(self.cached_bytes() / 16),
                 Err(error) if error.is_temporary() => usize::MAX,
                 _ => break,
             };

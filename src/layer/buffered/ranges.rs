@@ -8,6 +8,8 @@ use crate::source::{AllocError, Source};
 use crate::sys::Table;
 use core::ops::Range;
 
+const FEWEST_WORTH_SHRINKING: usize = 256;
+
 /// Which requests a free range is offered to.
 #[derive(Clone, Copy)]
 pub(super) enum Offer {
@@ -54,6 +56,26 @@ impl FreeRanges {
         }
         let used = self.nodes.len().min(self.last as usize + 1);
         grow_table(&mut self.nodes, used, count + 1, source)
+    }
+
+    /// Moves to a smaller table, if this one has far more room than `count` ranges need.
+    pub(super) fn shrink_to(&mut self, count: usize, source: &impl Source) {
+        if self.nodes.len() / 8 < count.max(FEWEST_WORTH_SHRINKING) {
+            return;
+        }
+        let mut smaller = Self::new(self.plan);
+        if smaller.make_room(2 * count, source).is_ok() {
+            let first = self.containing(0).or(self.around(0)[1]);
+            for id in core::iter::successors(first, |&id| self.around(self.span(id).start)[1]) {
+                let offer = match self.nodes[id as usize].bin as usize {
+                    0 => Offer::Withheld,
+                    1..=MAX_BINS => Offer::Warm,
+                    _ => Offer::Cold,
+                };
+                smaller.insert(self.span(id), offer);
+            }
+            core::mem::replace(self, smaller).clear(source);
+        }
     }
 
     /// Forgets every range.

@@ -35,7 +35,9 @@ impl<S: Source> Buffered<S> {
     /// Gives back every idle segment and purges every free page, then trims the inner source.
     /// Returns the bytes that reached the backend.
     pub fn flush(&self) -> usize {
-        trim_through(&self.inner, || self.give_back(usize::MAX))
+        let given = trim_through(&self.inner, || self.give_back(usize::MAX));
+        self.book.lock().shrink(&self.inner);
+        given
     }
 
     /// Gives back at least `wanted` bytes if there are that many, and returns how many it was.
@@ -46,6 +48,7 @@ impl<S: Source> Buffered<S> {
     /// Gives back what has not been used since the last call, except that `keep` bytes may stay.
     pub(crate) fn decay(&self, keep: usize) -> usize {
         let given = self.sweep_largest_first(self.sweep_of_aged(keep));
+        self.book.lock().shrink(&self.inner);
         self.age();
         given
     }

@@ -1,7 +1,7 @@
 //! Files, stderr and the environment.
 
 use core::ffi::CStr;
-use std::io::{Read, Write};
+use std::io::Read;
 
 /// A file that is open for reading.
 pub(crate) struct File(std::fs::File);
@@ -22,9 +22,14 @@ impl File {
     }
 }
 
+/// There is nowhere left to report a failure.
 pub(crate) fn write_stderr(bytes: &[u8]) {
-    // There is nowhere left to report a failure.
-    let _ = std::io::stderr().write_all(bytes);
+    // The lock of std's stderr allocates on some of these systems.
+    #[cfg(unix)]
+    // SAFETY: at most `bytes.len()` bytes are read.
+    let _ = unsafe { libc::write(libc::STDERR_FILENO, bytes.as_ptr().cast(), bytes.len()) };
+    #[cfg(not(unix))]
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), bytes);
 }
 
 /// Calls `visit` with the name and the value of each `known` variable. Each name ends in a NUL.

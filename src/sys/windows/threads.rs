@@ -1,7 +1,7 @@
 //! Starting, watching, fencing and parking threads.
 
 use super::{api, keeping_error};
-use crate::sys::Stack;
+use crate::sys::{Stack, abort_with};
 use core::ffi::{CStr, c_void};
 use core::ptr;
 use core::sync::atomic::AtomicU32;
@@ -39,6 +39,10 @@ pub(crate) fn has_other_threads(_ignored: usize) -> bool {
     true
 }
 
+pub(crate) fn is_process_ending() -> bool {
+    api::RtlDllShutdownInProgress() != 0
+}
+
 static AT_EXIT: spin::Once<extern "C" fn(*mut c_void)> = spin::Once::new();
 
 /// Runs a function as a thread ends. A process has one.
@@ -50,7 +54,7 @@ impl ExitHook {
         // A fiber's slot may end on any thread. When the process ends, the other threads are
         // already dead, perhaps with locks held.
         extern "system" fn slot_ends(thread: *mut c_void) {
-            if thread.addr() == current_thread() && api::RtlDllShutdownInProgress() == 0 {
+            if thread.addr() == current_thread() && !is_process_ending() {
                 AT_EXIT.get().inspect(|at_exit| at_exit(ptr::null_mut()));
             }
         }
@@ -92,6 +96,9 @@ pub(crate) unsafe fn spawn(
 }
 
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
+    if timeout.is_none() && is_process_ending() {
+        abort_with(format_args!("a destructor at exit needs a lock whose thread has been ended"));
+    }
     let rounded_up = |time: Duration| time.as_micros().div_ceil(1000).min(i32::MAX as u128) as u32;
     let millis = timeout.map_or(api::INFINITE, rounded_up);
     // SAFETY: both words have four bytes, and outlive the call.

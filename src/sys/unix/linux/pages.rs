@@ -1,8 +1,8 @@
 //! Purging, huge pages and remapping.
 
 use crate::sys::os::files::File;
-use crate::sys::os::keeping_errno;
-use crate::sys::os::memory::{map_aligned, page_size};
+use crate::sys::os::memory::{map_aligned, page_size, unmap};
+use crate::sys::os::{errno, keeping_errno};
 use crate::sys::require_whole_pages;
 use core::ffi::c_int;
 use core::ptr::{self, NonNull};
@@ -80,16 +80,28 @@ pub(crate) unsafe fn remap(
     require_whole_pages(start, new_size);
     let old = start.as_ptr().cast();
     // SAFETY: with no flags the mapping stays, and grows only into unmapped space.
-    if keeping_errno(|| unsafe { libc::mremap(old, size, new_size, 0) }) != libc::MAP_FAILED {
-        return Some(start);
+    let in_place =
+        || (unsafe { libc::mremap(old, size, new_size, 0) } == libc::MAP_FAILED).then(errno);
+    match keeping_errno(in_place) {
+        None => return Some(start),
+        Some(libc::ENOMEM) => {}
+        // Such as a locked page, which splits the mapping. A move would fail too.
+        Some(_) => return None,
     }
     let target = map_aligned(new_size, align)?;
+    // The kernel counts the growth on top of the target, so make sure that it has that much.
+    let spare = map_aligned(new_size - size, page_size());
+    // SAFETY: both ranges were just mapped, and nobody has seen them.
+    unsafe {
+        spare.map_or_else(|| unmap(target, new_size), |spare| unmap(spare, new_size - size));
+    }
+    spare?;
     let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
     // SAFETY: the move replaces only `target`, which is ours and empty.
     let moved =
         keeping_errno(|| unsafe { libc::mremap(old, size, new_size, flags, target.as_ptr()) });
-    // After a failure the kernel may have unmapped `target`, and another thread may have mapped
-    // the same place. So it is left alone: untouched, it costs only address space.
+    // After a failure, which is now rare, the kernel may have unmapped `target`, and another
+    // thread may have mapped the same place. So it is left alone, and costs only address space.
     (moved != libc::MAP_FAILED).then_some(target)
 }
 
