@@ -64,6 +64,8 @@ test_crate() {
     mv "vendor/$1" "$folder"
     cd "$folder" || exit
     rm -f Cargo.lock
+    # regex names a test module that it does not publish.
+    [ "$1" != regex ] || sed -i '/^mod fuzz;$/d' tests/lib.rs
     cargo add --quiet millpond --path "$project"
     # Every test of a crate links its library, so that is where the one line goes.
     printf '\n#[global_allocator]\nstatic MILLPOND: millpond::HostHeap = millpond::HostHeap;\n' \

@@ -9,7 +9,7 @@
 //!
 //! Every atomic here is Relaxed. They are thresholds, and a stale one only shifts a purge.
 
-use super::geometry::{ORDERS, POOL_BYTES, UNIT};
+use super::geometry::{ORDERS, POOL_BYTES, UNIT, slab_align};
 use super::heap::{Owned, Victims};
 use super::{HEAP, history, purger, thread};
 use crate::layer::Locked;
@@ -29,7 +29,8 @@ const BASE_CAP: usize = 60 * MIB;
 const LARGEST_BONUS: usize = 1024 * MIB;
 const LARGEST_POOL: usize = 64 * MIB;
 const LEAST_GROWTH_STEP: usize = 2 * MIB;
-const LARGEST_SLAB: usize = UNIT << (ORDERS - 1);
+/// A longer hole has room for any slab, wherever it starts.
+const LONGEST_HOLE: usize = (UNIT << (ORDERS - 1)) + slab_align(ORDERS - 1);
 const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
 /// Reading the clock costs about as much as a refill.
 const CALLS_PER_CLOCK_READ: u8 = 32;
@@ -172,7 +173,7 @@ fn decay_with_growth() {
     let Some(_history) = HISTORY.try_lock() else { return };
     HEAP.pool().flush();
     resize_pool();
-    HEAP.buffered().purge_aged_holes(LARGEST_SLAB, allowance() / 2);
+    HEAP.buffered().purge_aged_holes(LONGEST_HOLE, allowance() / 2);
     if GREW_APART.swap(false, Relaxed) {
         HEAP.buffered().purge_aged_stretches(allowance());
     }

@@ -57,9 +57,10 @@ fn find_unreached(
         for (number, line) in (1..).zip(fs::read_to_string(root.join(path))?.lines()) {
             let code = line.split("//").next().unwrap_or("");
             let mut words = code.split(|it: char| !it.is_alphanumeric() && it != '_');
+            let is_call = code.contains('(');
             let place = format!("{path}:{number}:");
             if words.any(|word| WORDS.contains(&word))
-                && !code.starts_with("use ")
+                && is_call
                 && !sites.keys().any(|site| site.starts_with(&place))
             {
                 lines.push(place);
