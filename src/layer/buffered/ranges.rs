@@ -13,7 +13,7 @@ const FEWEST_WORTH_SHRINKING: usize = 256;
 /// Which requests a free range is offered to.
 #[derive(Clone, Copy)]
 pub(super) enum Offer {
-    /// It starts with committed memory, so it is tried first.
+    /// It has committed memory near its start, so it is tried first.
     Warm,
     Cold,
     /// It is kept for the block before it to grow into.

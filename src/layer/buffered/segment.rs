@@ -104,10 +104,13 @@ impl Segment {
         self.first_run(self.pages_touching(span), |group| !group.committed)
     }
 
-    /// Whether the first whole page of `span`, if it has one, is committed.
+    /// Whether `span` has a committed page near its start, or no whole page at all. Its first page
+    /// alone would not do: a purged hole that has merged would hide all the memory behind it.
     pub(super) fn starts_warm(&self, span: &Range<usize>) -> bool {
-        let first = self.pages_within(span).next();
-        first.is_none_or(|page| self.pages[page / 64].committed >> (page % 64) & 1 != 0)
+        const NEAR: usize = 1 << 20;
+        let pages = self.pages_within(span);
+        let near = pages.start..pages.end.min(pages.start + (NEAR >> self.page_shift).max(1));
+        near.is_empty() || self.first_page(near, |group| group.committed).is_some()
     }
 
     /// How many leading bytes of `span` may have been written, given that a commit zeroes.
