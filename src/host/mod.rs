@@ -19,6 +19,8 @@ mod thread;
 mod upkeep;
 pub(crate) mod watch;
 
+#[cfg(feature = "profile")]
+pub(crate) use heap::unlikely;
 pub use report::HostReport;
 pub(crate) use report::RowSize;
 

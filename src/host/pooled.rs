@@ -62,12 +62,9 @@ unsafe fn zero(start: *mut u8, size: usize) {
 unsafe fn obtain(size: usize, align: usize, old: Option<(usize, usize)>) -> Option<Served> {
     let own = thread::own();
     let result = match class_for(size, align) {
-        Some(class) => {
-            let result = HEAP.allocate_small(own, class);
-            #[cfg(feature = "profile")]
-            super::watch::sampling::silence(own, class);
-            result.map(|addr| Served::New(Block::new(Addr::new(addr), size)))
-        }
+        Some(class) => HEAP
+            .allocate_small(own, class)
+            .map(|addr| Served::New(Block::new(Addr::new(addr), size))),
         // SAFETY: as the caller promises.
         None => unsafe { obtain_large(own, size, align, old) },
     };

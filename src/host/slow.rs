@@ -10,7 +10,7 @@ use crate::sys;
 pub(super) extern "C" fn allocate(size: usize, align: usize) -> *mut u8 {
     match watch::is_on() {
         true => watch::allocate(size, align, Call::Plain),
-        false => pooled::allocate(size, align, Call::Plain),
+        false => watch::sampled(pooled::allocate(size, align, Call::Plain), size, align),
     }
 }
 
@@ -18,7 +18,7 @@ pub(super) extern "C" fn allocate(size: usize, align: usize) -> *mut u8 {
 pub(super) extern "C" fn allocate_zeroed(size: usize, align: usize) -> *mut u8 {
     match watch::is_on() {
         true => watch::allocate(size, align, Call::Zeroed),
-        false => pooled::allocate(size, align, Call::Zeroed),
+        false => watch::sampled(pooled::allocate(size, align, Call::Zeroed), size, align),
     }
 }
 
@@ -54,7 +54,9 @@ pub(super) unsafe extern "C" fn reallocate(
     unsafe {
         match watch::is_on() || watch::is_marked(block) {
             true => watch::reallocate(block, size, align, new_size),
-            false => pooled::reallocate(block, size, align, new_size),
+            false => {
+                watch::sampled(pooled::reallocate(block, size, align, new_size), new_size, align)
+            }
         }
     }
 }

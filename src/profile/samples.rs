@@ -2,8 +2,8 @@
 //!
 //! # Invariants
 //!
-//! 1. A page's count in `MARKS` is not zero while `MARKED` has a block that starts in it, so such
-//!    a block's free leaves the fast path. A count that reaches its most stays there.
+//! 1. Neither of a block's two counts is zero while `MARKED` has the block, so its
+//!    free leaves the fast path. A count that reaches its most stays there.
 //! 2. No stack is walked, and nothing is allocated, under a lock.
 //!
 //! # Progress
@@ -12,7 +12,7 @@
 
 use super::stacks::{StackId, Stacks};
 use super::walk;
-use crate::host::watch;
+use crate::host::{unlikely, watch};
 use crate::layer::Locked;
 use crate::records::{AddressMap, ShardedMap};
 use crate::sys::Zeroable;
@@ -53,23 +53,26 @@ impl From<Entry> for Marked {
 }
 
 static MARKED: ShardedMap<Entry> = ShardedMap::new();
-/// By page, wrapping at 4 GiB. Written under the lock of the page's shard.
+/// Counts of marked blocks by page, wrapping at 4 GiB. Written under the lock of the page's shard.
 // ORDERING: Relaxed throughout. Whoever frees a block comes after the call that marked it.
-static MARKS: [AtomicU8; 1 << 20] = [const { AtomicU8::new(0) }; _];
+static BY_PAGE: [AtomicU8; 1 << 20] = [const { AtomicU8::new(0) }; _];
+/// The same by place within one page of each shard, which clears most of a sample's neighbours.
+static BY_OFFSET: [AtomicU8; 16 * 512] = [const { AtomicU8::new(0) }; _];
 static STACKS: Locked<Stacks> = Locked::new(Stacks::new(0, 0));
 /// The run's number above its interval, or zero while sampling is off. Written under `STACKS`.
 // ORDERING: Relaxed throughout. A stale value takes or misses one sample.
 static RUN: AtomicU64 = AtomicU64::new(0);
 
 #[inline(always)]
-fn mark_of(addr: usize) -> &'static AtomicU8 {
-    &MARKS[addr as u32 as usize >> 12]
+fn counts_of(addr: usize) -> [&'static AtomicU8; 2] {
+    [&BY_PAGE[addr as u32 as usize >> 12], &BY_OFFSET[addr / 8 % BY_OFFSET.len()]]
 }
 
 /// `false` if the block is certainly neither sampled nor scratch.
 #[inline(always)]
 pub(crate) fn is_marked(addr: usize) -> bool {
-    mark_of(addr).load(Relaxed) != 0
+    let [by_page, by_offset] = counts_of(addr);
+    by_page.load(Relaxed) != 0 && unlikely(by_offset).load(Relaxed) != 0
 }
 
 /// The number of the run and its interval in bytes, while sampling is on.
@@ -80,9 +83,6 @@ pub(crate) fn current_run() -> Option<(u32, usize)> {
 
 pub(crate) fn start(interval: u32) {
     let mut stacks = STACKS.lock();
-    if RUN.load(Relaxed) == 0 {
-        watch::watch_slow_calls(true);
-    }
     *stacks = Stacks::new(stacks.run % u32::MAX + 1, interval);
     RUN.store(u64::from(stacks.run) << 32 | u64::from(interval), Relaxed);
     drop(stacks);
@@ -91,9 +91,7 @@ pub(crate) fn start(interval: u32) {
 
 pub(super) fn stop() {
     let _stacks = STACKS.lock();
-    if RUN.swap(0, Relaxed) != 0 {
-        watch::watch_slow_calls(false);
-    }
+    RUN.store(0, Relaxed);
 }
 
 /// Records a block that the calling thread was just granted, which stands for `blocks_meant`.
@@ -118,7 +116,9 @@ pub(crate) fn put(addr: usize, marked: Marked) -> bool {
     };
     let mut shard = MARKED.lock(addr);
     let is_in = shard.insert(addr, entry);
-    mark_of(addr).store(mark_of(addr).load(Relaxed).saturating_add(is_in.into()), Relaxed);
+    for count in counts_of(addr) {
+        count.store(count.load(Relaxed).saturating_add(is_in.into()), Relaxed);
+    }
     is_in
 }
 
@@ -129,8 +129,10 @@ pub(crate) fn get(addr: usize) -> Option<Marked> {
 #[inline]
 pub(crate) fn take(addr: usize) -> Option<Marked> {
     let mut shard = is_marked(addr).then(|| MARKED.lock(addr))?;
-    let (entry, count) = (shard.remove(addr)?, mark_of(addr).load(Relaxed));
-    mark_of(addr).store(count - u8::from(count != u8::MAX), Relaxed);
+    let entry = shard.remove(addr)?;
+    for count in counts_of(addr).into_iter().filter(|count| count.load(Relaxed) != u8::MAX) {
+        count.store(count.load(Relaxed) - 1, Relaxed);
+    }
     Some(entry.into())
 }
 

@@ -8,7 +8,7 @@ use crate::sys::{Table, Zeroable};
 use core::mem;
 use crossbeam_utils::CachePadded;
 
-const FEWEST_SLOTS: usize = 256;
+const FEWEST_SLOTS: usize = 128;
 
 #[derive(Clone, Copy, Default)]
 struct Slot<V> {

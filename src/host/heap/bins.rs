@@ -51,7 +51,7 @@ struct Bin {
     word: AtomicU64,
     floor: AtomicU16,
     end: AtomicU16,
-    /// The low bits of the count at which the profiler wants to see an allocation.
+    /// The low bits of the word at which the profiler wants to see an allocation.
     #[cfg(feature = "profile")]
     alarm: AtomicU32,
 }
@@ -60,7 +60,7 @@ struct Bin {
 impl Bin {
     #[inline(always)]
     fn rings_at(&self, word: u64) -> bool {
-        ((word / ONE_ALLOCATION) as u32).wrapping_sub(self.alarm.load(Relaxed)) as i32 >= 0
+        (word as u32).wrapping_sub(self.alarm.load(Relaxed)) as i32 >= 0
     }
 }
 
@@ -280,8 +280,9 @@ impl Bins {
         self.bins[class].rings_at(self.bins[class].word.load(Relaxed))
     }
 
-    /// Sets the alarm for `allocations` from now, which are fewer than 2^31.
+    /// Sets the alarm for `allocations` from now, which are fewer than 2^15.
     pub(super) fn set_alarm(&self, class: usize, allocations: u64) {
-        self.bins[class].alarm.store((self.allocations(class) + allocations) as u32, Relaxed);
+        let word = (self.allocations(class) + allocations).wrapping_mul(ONE_ALLOCATION);
+        self.bins[class].alarm.store(word as u32, Relaxed);
     }
 }

@@ -13,8 +13,8 @@ mod switch;
 use super::route;
 #[cfg(feature = "checked")]
 use checked as route;
-pub(super) use switch::{is_on, set_gate_of, watch_every_call};
-pub(crate) use switch::{watch_slow_calls, watch_this_thread};
+pub(crate) use switch::watch_this_thread;
+pub(super) use switch::{is_on, set_gate_of, watch_every_call, watch_slow_calls};
 
 use super::{Call, process};
 use crate::layer::Tracker;
@@ -54,8 +54,17 @@ pub(super) fn allocate(size: usize, align: usize, call: Call) -> *mut u8 {
     if TRACKER.is_on() {
         TRACKER.note_grant(block.addr(), size, granted(size, align));
     }
+    sampled(block, size, align)
+}
+
+/// Gives the profiler its chance at a new block, if there is one. The call need not be watched.
+#[inline(always)]
+#[allow(unused_variables, reason = "without the feature nothing is sampled")]
+pub(super) fn sampled(block: *mut u8, size: usize, align: usize) -> *mut u8 {
     #[cfg(feature = "profile")]
-    sampling::consider(block.addr(), size, align);
+    if !block.is_null() {
+        sampling::consider(block.addr(), size, align);
+    }
     block
 }
 

@@ -11,11 +11,9 @@ use crate::profile::samples::{self, Marked};
 use crate::profile::{scratch, strata::Strata};
 use core::cell::Cell;
 
-/// How far off an alarm is set while nothing is sampled. It bounds what a thread can miss if it
+/// How far off an alarm can be. While nothing is sampled it also bounds what a thread misses if it
 /// sets one just as sampling starts.
-fn quiet_allocations(class: usize) -> u64 {
-    (8 << 20) / u64::from(CLASSES[class].size)
-}
+const FURTHEST_ALARM: u64 = 1 << 14;
 
 struct Sampler {
     /// The start of profiling that the rest belongs to.
@@ -39,14 +37,6 @@ pub(crate) fn ring_all_alarms() {
     HEAP.caches().for_each(|cache| cache.ring_alarms());
 }
 
-/// For a slow call that nothing watches: an alarm that was left ringing would keep its class slow.
-#[inline]
-pub(in crate::host) fn silence(own: Option<Owned<'_>>, class: usize) {
-    if let Some(own) = own.filter(|own| own.is_ringing(class) && !super::is_on()) {
-        own.set_alarm(class, quiet_allocations(class));
-    }
-}
-
 /// Decides on a block that was just granted.
 #[inline]
 pub(super) fn consider(addr: usize, size: usize, align: usize) {
@@ -59,7 +49,7 @@ pub(super) fn consider(addr: usize, size: usize, align: usize) {
 #[inline(never)]
 fn choose(addr: usize, size: usize, binned: Option<(Owned<'_>, usize)>) {
     let Some((run, interval)) = samples::current_run() else {
-        binned.inspect(|&(own, class)| own.set_alarm(class, quiet_allocations(class)));
+        binned.inspect(|&(own, class)| own.set_alarm(class, FURTHEST_ALARM));
         return;
     };
     let blocks_meant = SAMPLER.with(|sampler| {
@@ -75,9 +65,10 @@ fn choose(addr: usize, size: usize, binned: Option<(Owned<'_>, usize)>) {
             return hits as f64 * interval as f64 / size as f64;
         };
         let (strata, stratum) = (&sampler.by_class[class], interval / CLASSES[class].size as usize);
-        // The alarm let through every allocation before the chosen one.
-        let hits = Strata::advance(strata, strata.get().gap() + 1, stratum.max(1) as u64);
-        own.set_alarm(class, strata.get().gap() + 1);
+        // The alarm is at the chosen allocation, or else on the way there.
+        let distance = || (strata.get().gap() + 1).min(FURTHEST_ALARM);
+        let hits = Strata::advance(strata, distance(), stratum.max(1) as u64);
+        own.set_alarm(class, distance());
         (hits * stratum.max(1) as u64) as f64
     });
     if blocks_meant != 0.0 {

@@ -20,7 +20,7 @@ pub(in crate::host) fn is_on() -> bool {
 }
 
 /// Adds or takes away a watcher of the calls that leave the fast path.
-pub(crate) fn watch_slow_calls(on: bool) {
+pub(in crate::host) fn watch_slow_calls(on: bool) {
     WATCHERS.fetch_add(if on { 1 } else { usize::MAX }, Relaxed);
 }
 
