@@ -25,10 +25,20 @@ pub(super) fn refusal(requested: usize) -> AllocError {
     }
 }
 
+// ORDERING: Relaxed throughout. A hint.
+static IS_CAPPED: AtomicBool = AtomicBool::new(false);
+
+/// Whether address space had a cap when the heap last took more of it.
+pub(super) fn is_address_space_capped() -> bool {
+    IS_CAPPED.load(Relaxed)
+}
+
 /// Segments double with the heap. Even the first is large, since blocks cannot cross an edge.
 /// Under a cap on address space they stay small, so that stacks and records find room.
 pub(crate) fn segment_size(request: usize, reserved: usize) -> usize {
-    let modest = (memory::address_space_cap() / 64).max(request.saturating_mul(8));
+    let cap = memory::address_space_cap();
+    IS_CAPPED.store(cap != usize::MAX, Relaxed);
+    let modest = (cap / 64).max(request.saturating_mul(8));
     reserved.max(64 << 20).min(modest).clamp(4 << 20, 256 << 20)
 }
 

@@ -2,7 +2,7 @@
 
 use super::geometry::{BINS_BY_SIZE, CLASSES, UNIT, class_for, last_byte};
 use super::heap::{Owned, Served};
-use super::{Call, HEAP, density, homes, refusal, thread, upkeep};
+use super::{Call, HEAP, density, homes, os_pages, refusal, thread, upkeep};
 use crate::layer::Refusal;
 use crate::source::{Addr, Block, Request};
 use crate::sys::memory;
@@ -107,9 +107,10 @@ fn next_colour(size: usize, align: usize) -> usize {
     std::thread_local!(static LAST: Cell<usize> = const { Cell::new(0) });
     LAST.set((LAST.get() + COLOUR_STEP) % UNIT);
     let colour = match size {
-        ..COLOURED_FROM => LAST.get() % (size.wrapping_neg() % UNIT + 1),
-        COLOURED_FROM..ALONE_FROM => LAST.get(),
-        _ => 0,
+        ALONE_FROM.. => 0,
+        // In small segments, round sizes with one more unit would leave much of each unused.
+        COLOURED_FROM.. if !os_pages::is_address_space_capped() => LAST.get(),
+        _ => LAST.get() % (size.wrapping_neg() % UNIT + 1),
     };
     colour & !(align.max(CACHE_LINE) - 1)
 }

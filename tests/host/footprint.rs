@@ -142,7 +142,7 @@ fn the_os_refuses_and_the_heap_goes_on() {
     for size in [MIB, 2 * KIB, 30 * MIB] {
         Block::exhaust(size, &mut blocks);
         let obtained = blocks.drain(..).map(|block| block.check()).count() * size;
-        assert!(obtained >= 110 * MIB, "{obtained} in blocks of {size}");
+        assert!(obtained >= 120 * MIB, "{obtained} in blocks of {size}");
     }
     assert!(HEAP.stats().num_failures > 0);
 }
