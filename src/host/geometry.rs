@@ -19,6 +19,11 @@ pub(crate) const FIRST_SLAB_RECORDS: u32 = 256;
 pub(crate) const SPARE_BYTES: usize = 128 << 10;
 /// How far a thread's bytes in use may move before it adds them to the shared peak.
 pub(crate) const UNPUBLISHED_BYTES: usize = 80 << 10;
+/// How far they may rise, with what its bins had, while it only reuses its own large blocks.
+pub(crate) const PEAK_BOUND: usize = 1 << 20;
+/// The freed large blocks that a thread may keep, each of at most `POOL_LARGEST` bytes.
+pub(crate) const RECENT_BLOCKS: usize = 8;
+pub(crate) const RECENT_BYTES: usize = 576 << 10;
 pub(crate) const POOL_BYTES: usize = 1 << 20;
 pub(crate) const POOL_LARGEST: usize = 272 << 10;
 

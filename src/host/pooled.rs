@@ -83,6 +83,11 @@ unsafe fn obtain_large(
     align: usize,
     old: Option<(usize, usize)>,
 ) -> Result<Served, Refusal> {
+    if let (Some(own), None) = (own, old)
+        && let Some(addr) = HEAP.reuse_large(own, size, align)
+    {
+        return Ok(Served::New(Block::new(Addr::new(addr), size)));
+    }
     let has_grown = old.is_some_and(|(_, old_size)| size > old_size);
     let growing =
         if old.is_some() { has_grown && size >= GROWING_FROM } else { size >= ALONE_FROM };

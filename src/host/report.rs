@@ -104,7 +104,7 @@ impl fmt::Display for HostReport {
         )?;
         let rest = [
             ("free pages", self.buffered),
-            ("metadata and threads' empty slabs", self.stats.bytes_held.saturating_sub(accounted)),
+            ("metadata and threads' spare pages", self.stats.bytes_held.saturating_sub(accounted)),
         ];
         for (name, bytes) in rest {
             writeln!(f, "  {name:<46}{:>12}", Bytes(bytes))?;

@@ -12,6 +12,7 @@ pub fn cases() -> Vec<Case> {
         case(zeroed_blocks_are_zero_in_reused_memory),
         case(a_resize_keeps_the_contents_between_any_two_sizes),
         case(a_resize_stays_in_place_where_it_can).pooled(),
+        case(a_thread_gets_its_own_large_blocks_back).pooled(),
         case(impossible_sizes_get_null_at_once),
         case(a_free_keeps_the_last_os_error),
         case(a_panic_is_aligned_as_the_unwinder_assumes)
@@ -28,6 +29,20 @@ fn every_alignment_at_sizes_around_it() {
         blocks.iter().for_each(Block::check);
     }
     drop(Block::try_new(1, 1 << 28).unwrap());
+}
+
+fn a_thread_gets_its_own_large_blocks_back() {
+    let sizes = [17 * KIB, 64 * KIB, 100_000, 256 * KIB];
+    let spans = || sizes.map(Block::filled).map(|block| block.span());
+    let first = spans();
+    // The other thread asks for the same sizes in between, and must not get them.
+    let others = std::thread::spawn(move || sizes.map(Block::filled)).join().unwrap();
+    assert!(others.iter().zip(&first).all(|(block, span)| block.span() != *span));
+    assert_eq!(spans(), first);
+    for size in sizes {
+        let aligned = Block::try_new(size, 64 * KIB).unwrap();
+        assert_eq!(aligned.span().start % (64 * KIB), 0);
+    }
 }
 
 fn zeroed_blocks_are_zero_in_reused_memory() {

@@ -13,6 +13,7 @@ pub fn cases() -> Vec<Case> {
         case(counts_are_exact).env("MILLPOND_BYPASS", "1"),
         case(counts_are_exact_when_other_threads_free),
         case(the_peak_is_within_a_mebibyte_for_each_thread),
+        case(the_peak_is_within_a_mebibyte_with_every_cache_in_use),
         case(a_reset_brings_the_peaks_down_to_the_present),
         case(trim_returns_what_it_took_off_the_held_bytes).pooled(),
         case(the_report_lists_each_class).pooled(),
@@ -67,6 +68,28 @@ fn the_peak_is_within_a_mebibyte_for_each_thread() {
         "{}",
         HEAP.stats()
     );
+}
+
+/// The second round comes from the bins and the recent large blocks, which publish last.
+fn the_peak_is_within_a_mebibyte_with_every_cache_in_use() {
+    let mut sizes: Vec<_> = (1..=2048).map(|words| granted(words * 8)).collect();
+    sizes.dedup();
+    let mut blocks = Vec::with_capacity(10_000);
+    let mut rise_and_fall = || {
+        for &size in &sizes {
+            let count = (if size > KIB { 20 * KIB } else { 10 * KIB } / size).clamp(3, 100);
+            blocks.extend((0..count).map(|_| Block::filled(size)));
+        }
+        blocks.extend([Block::filled(250 * KIB), Block::filled(260 * KIB)]);
+        let bytes: usize = blocks.iter().map(|block| block.layout().size()).sum();
+        blocks.clear();
+        bytes
+    };
+    rise_and_fall();
+    HEAP.reset_stats();
+    let (before, bytes) = (HEAP.stats().bytes_in_use, rise_and_fall());
+    assert!(bytes > MIB + 64 * KIB, "{bytes}");
+    assert!(HEAP.stats().max_bytes_in_use.abs_diff(before + bytes) <= MIB, "{}", HEAP.stats());
 }
 
 fn a_reset_brings_the_peaks_down_to_the_present() {

@@ -187,6 +187,7 @@ fn sleeping_threads_caches_are_taken() {
     for _ in 0..32 {
         thread::spawn(move || {
             (1..=64).for_each(|step| drop(Block::many(step * 256, 64 * KIB)));
+            drop(Block::many(128 * KIB, 512 * KIB));
             asleep.wait();
             thread::park();
         });

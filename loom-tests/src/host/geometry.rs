@@ -12,6 +12,9 @@ pub(crate) const FIRST_SLAB_RECORDS: u32 = 2;
 
 pub(crate) const SPARE_BYTES: usize = UNIT;
 pub(crate) const UNPUBLISHED_BYTES: usize = 64 * UNIT;
+pub(crate) const PEAK_BOUND: usize = 128 * UNIT;
+pub(crate) const RECENT_BLOCKS: usize = 1;
+pub(crate) const RECENT_BYTES: usize = UNIT;
 pub(crate) const POOL_BYTES: usize = UNIT;
 pub(crate) const POOL_LARGEST: usize = UNIT;
 

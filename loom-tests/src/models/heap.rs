@@ -4,8 +4,9 @@ use crate::check::explore;
 use crate::check::memory::Memory;
 use crate::check::threads::{both, end_heavy_fences, now, was_asked_about};
 use crate::host::geometry::{CLASSES, UNIT};
-use crate::host::heap::{Heap, Owned, Victims};
+use crate::host::heap::{Heap, Owned, Served, Victims};
 use crate::layer::Limited;
+use crate::source::Request;
 use core::ptr;
 use core::time::Duration;
 
@@ -65,6 +66,25 @@ impl Program {
                 self.0.release_small(own, class, addr);
             }
         }
+    }
+
+    /// A large block, of one unit.
+    fn take_large(&self, own: Option<Owned<'_>>) -> usize {
+        let addr = own.and_then(|own| self.0.reuse_large(own, UNIT, 1)).unwrap_or_else(|| {
+            // SAFETY: it replaces nothing.
+            match unsafe { self.0.allocate_large(own, Request::new(UNIT), 0, None) } {
+                Ok(Served::New(block)) => block.addr.get(),
+                _ => panic!("the request is refused"),
+            }
+        });
+        self.memory().begin_use(addr, UNIT);
+        addr
+    }
+
+    fn give_large(&self, own: Option<Owned<'_>>, addr: usize) {
+        self.memory().end_use(addr, UNIT);
+        // SAFETY: `end_use` has checked that the block is live.
+        unsafe { self.0.release_large(own, addr, UNIT) };
     }
 
     /// Frees the rest. Nothing may be lost, and every count has to balance.
@@ -281,6 +301,37 @@ pub(super) fn waiter_against_a_free_into_a_cache() {
         let (taken, ()) = both(|| program.take(None, QUARTER), || program.give(own, block));
         assert!(now() <= Duration::from_millis(10));
         program.finish(&[taken], 2);
+    });
+}
+
+/// A large block that a thread has kept goes to the thief or to the owner, never to both.
+pub(super) fn reclaim_against_reuse_of_a_large_block() {
+    explore(3, || {
+        let program = Program::new();
+        let own = program.attach();
+        program.give_large(own, program.take_large(own));
+        let steal = || {
+            program.0.reclaim(None, Victims::All);
+            program.take_large(None)
+        };
+        let (stolen, reused) = both(steal, || program.take_large(own));
+        [stolen, reused].into_iter().for_each(|addr| program.give_large(None, addr));
+        program.finish(&[], 3);
+    });
+}
+
+/// The thread may keep the block, if it does not see the waiter yet.
+pub(super) fn waiter_against_a_free_of_a_large_block() {
+    explore(3, || {
+        let program = Program::new();
+        let own = program.attach();
+        let addr = program.take_large(own);
+        program.0.limited().set_limit(Some(UNIT));
+        program.0.retry().set_deadline(Duration::from_secs(1));
+        let (taken, ()) = both(|| program.take_large(None), || program.give_large(own, addr));
+        assert!(now() <= Duration::from_millis(10));
+        program.give_large(None, taken);
+        program.finish(&[], 2);
     });
 }
 

@@ -39,8 +39,9 @@ models! {
         a_cache_goes_to_the_next_thread, an_abandoned_cache_has_one_adopter,
         a_forked_threads_cache_is_not_adopted, reclaim_against_a_new_cache,
         reclaim_against_a_waking_owner, reclaim_against_an_owner_that_frees,
-        reclaim_against_an_owner_that_reuses_slots,
-        waiter_against_a_free_into_a_cache, blocks_pass_between_owners,
+        reclaim_against_an_owner_that_reuses_slots, reclaim_against_reuse_of_a_large_block,
+        waiter_against_a_free_into_a_cache, waiter_against_a_free_of_a_large_block,
+        blocks_pass_between_owners,
     ],
     layers: [
         pool_hands_over_within_its_cap, pool_flush_against_use, a_race_never_passes_the_limit,

@@ -13,6 +13,7 @@
 //! moves on.
 
 use super::bins::{BIN_COUNT, Bins, class_of};
+use super::recent::Recent;
 use super::spares::Spares;
 use crate::host::geometry::{CLASS_COUNT, CLASSES, SHARDS, SMALL_MAX};
 use crate::records::{Id, Linked};
@@ -34,6 +35,7 @@ pub(super) struct Stock {
     /// By class: the slab that the next refill takes from, or zero.
     pub(super) slabs: [Id; CLASS_COUNT],
     pub(super) spares: Spares,
+    pub(super) recent: Recent,
     /// A thief has been at the bins since the owner last had the claim.
     pub(super) needs_repair: bool,
 }
@@ -101,6 +103,7 @@ impl Cache {
                 stock: UnsafeCell::new(Stock {
                     slabs: [0; CLASS_COUNT],
                     spares: Spares::new(),
+                    recent: Recent::new(),
                     needs_repair: false,
                 }),
             }

@@ -8,7 +8,7 @@
 use super::Heap;
 use super::bins::{BIN_COUNT, class_of};
 use super::cache::Owned;
-use crate::host::geometry::{CLASS_COUNT, CLASSES, UNIT, UNPUBLISHED_BYTES};
+use crate::host::geometry::{CLASS_COUNT, CLASSES, PEAK_BOUND, UNIT, UNPUBLISHED_BYTES};
 use crate::source::{Host, Source};
 use crate::stats::Stats;
 use crate::sys::sync::Ordering::Relaxed;
@@ -47,6 +47,13 @@ impl Counters {
         self.raise_peak(self.estimate.fetch_add(bytes, Relaxed).wrapping_add(bytes));
     }
 
+    #[inline]
+    fn raise_largest(&self, bytes: usize) {
+        if bytes > self.largest.load(Relaxed) {
+            self.largest.fetch_max(bytes, Relaxed);
+        }
+    }
+
     fn raise_peak(&self, bytes: isize) {
         if bytes > self.peak.load(Relaxed) {
             self.peak.fetch_max(bytes, Relaxed);
@@ -72,9 +79,7 @@ impl<B: Source<Space = Host>> Heap<B> {
     #[inline]
     pub(crate) fn count_directly(&self, own: Option<Owned<'_>>, freed: usize, granted: usize) {
         let (counters, change) = (&self.counters, granted.wrapping_sub(freed) as isize);
-        if granted > counters.largest.load(Relaxed) {
-            counters.largest.fetch_max(granted, Relaxed);
-        }
+        counters.raise_largest(granted);
         if let Some(own) = own {
             own.add_other_allocations((granted != 0).into());
             own.add_moved(change);
@@ -91,6 +96,24 @@ impl<B: Source<Space = Host>> Heap<B> {
             counters.homeless_allocations.fetch_add((granted != 0).into(), Relaxed);
             counters.homeless_bytes.fetch_add(change, Relaxed);
             counters.add_to_estimate(change);
+        }
+    }
+
+    /// Like `count_directly`, for a block that comes from the thread's recent ones or joins them.
+    /// It publishes a fall as early, but a rise as late as the bound allows. So the estimate settles
+    /// at the low point of a loop, and the loop stops writing to it.
+    #[inline]
+    pub(super) fn count_recent(&self, own: Owned<'_>, freed: usize, granted: usize) {
+        self.counters.raise_largest(granted);
+        own.add_other_allocations((granted != 0).into());
+        own.add_moved(granted.wrapping_sub(freed) as isize);
+        // The bytes in use are never above `moved`, whatever the bins do.
+        let moved = own.0.moved.load(Relaxed);
+        let [last_moved, last_in_use] = own.0.published.each_ref().map(|it| it.load(Relaxed));
+        if last_moved.wrapping_sub(moved) >= UNPUBLISHED_BYTES as isize
+            || moved.wrapping_sub(last_in_use) >= PEAK_BOUND as isize
+        {
+            self.publish(own);
         }
     }
 

@@ -1,12 +1,16 @@
-//! Blocks that are too large or too aligned for a slab. They come straight from the layers.
+//! Blocks that are too large or too aligned for a slab. They come from the layers, or from the
+//! thread's recent ones.
 //!
 //! A block may start a little way into its first unit: its *colour*. The range that the layers
 //! know follows from the block's address and size.
 
+use super::recent::Coloured;
 use super::{Heap, Owned, Victims};
-use crate::host::geometry::UNIT;
+use crate::host::geometry::{POOL_LARGEST, RECENT_BYTES, UNIT};
 use crate::layer::Refusal;
-use crate::source::{Addr, Block, Host, Request, Source};
+use crate::source::{Block, Host, Request, Source};
+
+const _: () = assert!(POOL_LARGEST <= RECENT_BYTES);
 
 /// How a request for a large block was served.
 pub(crate) enum Served {
@@ -16,6 +20,23 @@ pub(crate) enum Served {
 }
 
 impl<B: Source<Space = Host>> Heap<B> {
+    /// A block that the thread has freed lately, if one would be granted for this layout.
+    #[inline]
+    pub(crate) fn reuse_large(&self, own: Owned<'_>, size: usize, align: usize) -> Option<usize> {
+        if size > POOL_LARGEST {
+            return None;
+        }
+        // The first test spares most blocks the rounding.
+        let fits = |block: Coloured| {
+            block.range_size.wrapping_sub(size) <= size / 8 + 2 * UNIT
+                && block.addr & (align - 1) == 0
+                && self.coloured(block.addr, size).range_size == block.range_size
+        };
+        let block = own.with_stock(|stock| stock.recent.take(fits))??;
+        self.count_recent(own, 0, self.rounded(size));
+        Some(block.addr)
+    }
+
     /// A block, with every retry and wait. `colour` is below a unit, and keeps the alignment.
     ///
     /// Each try first resizes the block that is `replaced`, since that needs less room.
@@ -36,7 +57,7 @@ impl<B: Source<Space = Host>> Heap<B> {
         let attempt = || {
             if let Some((addr, old_size)) = replaced
                 // SAFETY: the range is the one that the pool granted, and the caller vouches for it.
-                && let Ok(range) = unsafe { self.pool().resize(self.range_of(addr, old_size), coloured(addr % UNIT)) }
+                && let Ok(range) = unsafe { self.pool().resize(self.coloured(addr, old_size).range(), coloured(addr % UNIT)) }
             {
                 return Ok(Served::Resized(range.addr.get() + addr % UNIT));
             }
@@ -60,13 +81,24 @@ impl<B: Source<Space = Host>> Heap<B> {
     ///
     /// `addr` is a live large block that was asked for with `size`, and is not used again.
     pub(crate) unsafe fn release_large(&self, own: Option<Owned<'_>>, addr: usize, size: usize) {
+        let block = self.coloured(addr, size);
+        // A waiter that starts just after this check finds the block when it next reclaims.
+        if let Some(own) = own
+            && block.range_size <= POOL_LARGEST
+            && self.stack.waiting_bytes() == 0
+            // SAFETY: the range is the one that the stack granted, and the caller gives it up.
+            && own.with_stock(|stock| unsafe { stock.recent.push(block, &self.stack) }).is_some()
+        {
+            return self.count_recent(own, self.rounded(size), 0);
+        }
         self.count_directly(own, self.rounded(size), 0);
-        // SAFETY: the range is the one that the stack granted, and the caller gives it up.
-        unsafe { self.stack.release(self.range_of(addr, size)) };
+        // SAFETY: as above.
+        unsafe { self.stack.release(block.range()) };
     }
 
-    fn range_of(&self, addr: usize, size: usize) -> Block<Host> {
-        Block::new(Addr::new(addr - addr % UNIT), self.rounded(size + addr % UNIT))
+    #[inline]
+    fn coloured(&self, addr: usize, size: usize) -> Coloured {
+        Coloured { addr, range_size: self.rounded(size + addr % UNIT) }
     }
 
     fn rounded(&self, size: usize) -> usize {

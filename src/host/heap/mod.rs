@@ -10,6 +10,7 @@ mod counters;
 mod large;
 mod owners;
 mod page_map;
+mod recent;
 mod reclaim;
 mod slab;
 mod slabs;

@@ -179,7 +179,7 @@ impl<B: Source<Space = Host>> Heap<B> {
         own.add_moved(-((count * CLASSES[class].size as usize) as isize));
     }
 
-    /// Lets go of every kept slab, and releases every empty one.
+    /// Lets go of every kept slab, and releases every empty one and every large block.
     pub(super) fn empty_stock(&self, stock: &mut Stock) {
         // SAFETY: a slab that has emptied is ours to dispose of.
         let mut emptied = |start, order| unsafe { stock.spares.push(start, order, &self.stack) };
@@ -189,6 +189,7 @@ impl<B: Source<Space = Host>> Heap<B> {
             }
         }
         stock.spares.release_all(&self.stack);
+        stock.recent.release_all(&self.stack);
     }
 
     /// # Safety

@@ -90,3 +90,16 @@ pub fn mid_buffers() -> u64 {
         (0..60_000).map(|_| replace_one()).sum()
     })
 }
+
+/// Four threads serve requests. Each takes three I/O buffers of fixed sizes, and uses a little.
+pub fn io_buffers() -> u64 {
+    on_threads(4, |index| {
+        let mut rng = Rng::new(27 + index as u64);
+        let mut serve = || {
+            let mut buffers = [32 << 10, 64 << 10, 128 << 10].map(Vec::<u8>::with_capacity);
+            buffers.iter_mut().for_each(|buffer| buffer.resize(rng.size(7, 12), 1));
+            black_box(buffers).iter().map(|buffer| buffer.len() as u64).sum::<u64>()
+        };
+        (0..300_000).map(|_| serve()).sum()
+    })
+}

@@ -10,6 +10,7 @@ pub const WORKLOADS: &[crate::Workload] = &[
     ("columns", data::columns),
     ("hash-join", data::hash_join),
     ("mid-buffers", data::mid_buffers),
+    ("io-buffers", data::io_buffers),
     ("aged-walk", placement::aged_walk),
     ("sharing-active", placement::sharing_active),
     ("sharing-passive", placement::sharing_passive),
