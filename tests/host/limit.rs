@@ -158,8 +158,13 @@ fn records_of_a_past_peak_leave_room() {
     blocks.extend((0..MIB).map(|_| Block::try_new(64, 8)));
     drop(blocks);
     HEAP.trim();
-    // There were 16,384 slabs, and each has left 64 bytes.
-    assert!(HEAP.stats().bytes_held < MIB + 640 * KIB, "{}", HEAP.report());
+    #[cfg(unix)]
+    // SAFETY: it only reads a number.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    #[cfg(not(unix))]
+    let page = 4 * KIB;
+    // There were 16,384 slabs, and each has left 64 bytes. Tables and live slabs take whole pages.
+    assert!(HEAP.stats().bytes_held < MIB + 384 * KIB + 8 * page, "{}", HEAP.report());
 }
 
 fn a_waiter_is_served_though_owner_and_freer_sleep() {
