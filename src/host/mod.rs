@@ -106,7 +106,7 @@ impl HostHeap {
 
     /// How close the heap is to its limit. Cheap enough to call for each request of a server.
     pub fn pressure(&self) -> Pressure {
-        HEAP.retry().pressure()
+        upkeep::pressure()
     }
 
     /// Calls `listener` with the bytes wanted, whenever a request waits or use rises past the

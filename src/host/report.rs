@@ -43,7 +43,7 @@ impl HostReport {
         Self {
             stats: HEAP.stats(),
             classes: HEAP.class_use(),
-            pooled: HEAP.pool().cached_bytes(),
+            pooled: HEAP.cached_large_bytes(),
             buffered: HEAP.buffered().cached_bytes(),
         }
     }
@@ -104,7 +104,7 @@ impl fmt::Display for HostReport {
         )?;
         let rest = [
             ("free pages", self.buffered),
-            ("metadata and threads' spare pages", self.stats.bytes_held.saturating_sub(accounted)),
+            ("metadata and threads' empty slabs", self.stats.bytes_held.saturating_sub(accounted)),
         ];
         for (name, bytes) in rest {
             writeln!(f, "  {name:<46}{:>12}", Bytes(bytes))?;

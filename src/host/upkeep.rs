@@ -13,8 +13,9 @@ use super::geometry::{ORDERS, POOL_BYTES, UNIT, slab_align};
 use super::heap::{Owned, Victims};
 use super::{HEAP, history, purger, thread};
 use crate::layer::Locked;
+use crate::stats::Pressure;
 use crate::sys::sync::Ordering::Relaxed;
-use crate::sys::sync::{AtomicBool, AtomicUsize};
+use crate::sys::sync::{AtomicBool, AtomicU64, AtomicUsize};
 use crate::{settings, sys};
 use core::cell::Cell;
 use core::time::Duration;
@@ -34,6 +35,7 @@ const LONGEST_HOLE: usize = (UNIT << (ORDERS - 1)) + slab_align(ORDERS - 1);
 const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
 /// Reading the clock costs about as much as a refill.
 const CALLS_PER_CLOCK_READ: u8 = 32;
+const PRESSURE_CHECK_MILLIS: u64 = 100;
 
 struct History {
     last_decay: Duration,
@@ -55,6 +57,8 @@ static GROWTH_MARK: AtomicUsize = AtomicUsize::new(8 * MIB);
 static GREW_APART: AtomicBool = AtomicBool::new(false);
 /// Added to the cap when the program soon wanted back what the cap had purged.
 static BONUS: AtomicUsize = AtomicUsize::new(0);
+/// When `pressure` may next empty the threads' caches, in milliseconds.
+static NEXT_PRESSURE_CHECK: AtomicU64 = AtomicU64::new(0);
 /// Threads that have used the heap in this process.
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 
@@ -82,7 +86,7 @@ pub(super) fn tend() {
     if held > GROWTH_MARK.load(Relaxed) {
         decay_with_growth();
     }
-    if cached != 0 && HEAP.limited().limit().is_some_and(|limit| held > limit) {
+    if HEAP.limited().limit().is_some_and(|limit| held > limit) {
         get_under_limit();
     }
     if !purger::rouse() && (cached > 2 * SMALL_CHANGE || held > PURGER_FROM) {
@@ -93,8 +97,31 @@ pub(super) fn tend() {
 /// After the limit was lowered or overdrawn, free memory must not be kept for reuse.
 #[cold]
 fn get_under_limit() {
-    let limited = HEAP.limited();
-    HEAP.buffered().give_back(limited.held().saturating_sub(limited.limit().unwrap_or(usize::MAX)));
+    thread::existing().inspect(|&own| HEAP.release_own_pages(own));
+    if HEAP.pool().cached_bytes() != 0 {
+        HEAP.pool().flush();
+    }
+    if HEAP.buffered().cached_bytes() != 0 {
+        let (held, limit) = (HEAP.limited().held(), HEAP.limited().limit());
+        HEAP.buffered().give_back(held.saturating_sub(limit.unwrap_or(usize::MAX)));
+    }
+}
+
+/// What threads keep looks like use, and a server that sheds load makes no request that would
+/// reclaim it. So a `High` is checked against emptied caches every so often.
+pub(super) fn pressure() -> Pressure {
+    let pressure = HEAP.retry().pressure();
+    if pressure != Pressure::High {
+        return pressure;
+    }
+    let (now, due) = (sys::now().as_millis() as u64, NEXT_PRESSURE_CHECK.load(Relaxed));
+    let next = now + PRESSURE_CHECK_MILLIS;
+    if now < due || NEXT_PRESSURE_CHECK.compare_exchange(due, next, Relaxed, Relaxed).is_err() {
+        return pressure;
+    }
+    HEAP.reclaim(thread::existing(), Victims::All);
+    purger::rouse();
+    HEAP.retry().pressure()
 }
 
 fn tend_without_purger(held: usize, cached: usize) {

@@ -116,6 +116,7 @@ fn trim_returns_what_it_took_off_the_held_bytes() {
 
 fn the_report_lists_each_class() {
     let _blocks = (Block::many(7 * KIB, 700 * KIB), Block::filled(5 * MIB));
+    drop(Block::filled(128 * KIB));
     let report = HEAP.report().to_string();
     let row = |start: &str| {
         let line = report.lines().find(|line| line.trim_start().starts_with(start));
@@ -123,4 +124,6 @@ fn the_report_lists_each_class() {
     };
     assert_eq!(row("7168 B")[2..5], ["100", "700.0", "KiB"]);
     assert_eq!(row("large")[1..3], ["5.0", "MiB"]);
+    let cached: f64 = row("large")[3].parse().unwrap();
+    assert!(cached >= 128.0 && row("large")[4] == "KiB", "{report}");
 }

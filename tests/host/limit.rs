@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Case> {
         case(it_holds_and_leaves_the_heap_usable).env("MILLPOND_BYPASS", "1"),
         case(racing_threads_never_pass_it),
         case(it_can_be_set_below_the_use),
+        case(threads_keep_no_pages_above_it).pooled().env("MILLPOND_PURGE_THREAD", "off"),
         case(a_request_over_it_does_not_wait),
         case(a_waiter_is_refused_at_its_deadline),
         case(a_waiter_is_served_when_it_is_raised),
@@ -92,6 +93,27 @@ fn it_can_be_set_below_the_use() {
     blocks.truncate(4);
     assert!(is_refused && Block::try_new(MIB, 8).is_some());
     assert!(HEAP.stats().bytes_held <= 16 * MIB, "{}", HEAP.report());
+}
+
+fn threads_keep_no_pages_above_it() {
+    let step = &*Box::leak(Box::new(Barrier::new(65)));
+    for _ in 0..64 {
+        thread::spawn(move || {
+            let blocks = Block::many(256 * KIB, 512 * KIB);
+            step.wait();
+            step.wait();
+            drop(blocks);
+            step.wait();
+            thread::park();
+        });
+    }
+    step.wait();
+    HEAP.set_limit(Some(16 * MIB));
+    step.wait();
+    step.wait();
+    let stats = HEAP.stats();
+    HEAP.set_limit(None);
+    assert!(stats.bytes_held <= 16 * MIB, "{stats}");
 }
 
 fn a_request_over_it_does_not_wait() {

@@ -5,7 +5,7 @@ use crate::harness::{Case, case, wait_until};
 use crate::{HEAP, KIB, MIB};
 use millpond::Pressure;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -17,6 +17,10 @@ pub fn cases() -> Vec<Case> {
         case(one_that_needs_the_waiters_lock_costs_a_time_out),
         case(one_that_panics_or_allocates_harms_nothing),
         case(a_dropped_guard_ends_the_calls),
+        case(what_sleeping_threads_keep_is_no_pressure)
+            .pooled()
+            .only_if(!cfg!(target_os = "macos"))
+            .env("MILLPOND_PURGE_THREAD", "off"),
     ]
 }
 
@@ -35,6 +39,22 @@ fn they_hear_of_the_soft_threshold_before_anyone_waits() {
     assert_eq!(HEAP.pressure(), Pressure::High);
     wait_until(|| HEARD.load(Relaxed) != 0);
     drop(above);
+    assert_eq!((HEAP.pressure(), HEAP.stats().num_retries), (Pressure::Normal, 0));
+}
+
+/// A server that sheds load at `High` makes no request, so nothing else would reclaim.
+fn what_sleeping_threads_keep_is_no_pressure() {
+    let asleep = &*Box::leak(Box::new(Barrier::new(33)));
+    for _ in 0..32 {
+        thread::spawn(move || {
+            (1..=64).for_each(|step| drop(Block::many(step * 256, 64 * KIB)));
+            drop(Block::many(256 * KIB, 512 * KIB));
+            asleep.wait();
+            thread::park();
+        });
+    }
+    asleep.wait();
+    HEAP.set_limit(Some(HEAP.stats().bytes_held + MIB));
     assert_eq!((HEAP.pressure(), HEAP.stats().num_retries), (Pressure::Normal, 0));
 }
 

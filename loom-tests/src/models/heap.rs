@@ -320,6 +320,24 @@ pub(super) fn reclaim_against_reuse_of_a_large_block() {
     });
 }
 
+/// The second block pushes out the first, and the thread ends with the second in its cache.
+pub(super) fn idle_reclaim_against_a_thread_that_ends_with_large_blocks() {
+    explore(2, || {
+        let program = Program::new();
+        let own = program.attach();
+        let [first, second] = [(); 2].map(|()| program.take_large(own));
+        // Bins are idle from the second look on.
+        program.0.reclaim(None, Victims::Idle);
+        program.give_large(own, first);
+        let end = || {
+            program.give_large(own, second);
+            program.detach(own);
+        };
+        both(|| program.0.reclaim(None, Victims::Idle), end);
+        program.finish(&[], 2);
+    });
+}
+
 /// The thread may keep the block, if it does not see the waiter yet.
 pub(super) fn waiter_against_a_free_of_a_large_block() {
     explore(3, || {

@@ -41,7 +41,7 @@ models! {
         reclaim_against_a_waking_owner, reclaim_against_an_owner_that_frees,
         reclaim_against_an_owner_that_reuses_slots, reclaim_against_reuse_of_a_large_block,
         waiter_against_a_free_into_a_cache, waiter_against_a_free_of_a_large_block,
-        blocks_pass_between_owners,
+        idle_reclaim_against_a_thread_that_ends_with_large_blocks, blocks_pass_between_owners,
     ],
     layers: [
         pool_hands_over_within_its_cap, pool_flush_against_use, a_race_never_passes_the_limit,

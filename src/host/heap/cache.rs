@@ -57,6 +57,8 @@ pub(crate) struct Cache {
     pub(super) moved: AtomicIsize,
     /// `moved`, and the bytes in use, when they were last added to the heap's estimate.
     pub(super) published: [AtomicIsize; 2],
+    /// A copy of the size of `stock.recent`, for reports.
+    pub(super) recent_bytes: AtomicUsize,
     /// Allocations that no bin has counted.
     pub(super) other_allocations: AtomicU64,
     /// The owner's kernel id, or zero, below a count of the changes of owner.
@@ -97,6 +99,7 @@ impl Cache {
                 bins: Bins::new(),
                 moved: AtomicIsize::new(0),
                 published: [AtomicIsize::new(0), AtomicIsize::new(0)],
+                recent_bytes: AtomicUsize::new(0),
                 other_allocations: AtomicU64::new(0),
                 owner: AtomicU64::new(0),
                 link: AtomicU32::new(0),
@@ -163,8 +166,13 @@ impl Cache {
     /// The caller has the claim.
     #[inline]
     pub(super) unsafe fn finish_claim<R>(&self, work: impl FnOnce(&mut Stock) -> R) -> R {
-        // SAFETY: the claim makes this the only access.
-        let result = self.stock.with_mut(|stock| work(unsafe { &mut *stock }));
+        let result = self.stock.with_mut(|stock| {
+            // SAFETY: the claim makes this the only access.
+            let stock = unsafe { &mut *stock };
+            let result = work(stock);
+            self.recent_bytes.store(stock.recent.bytes(), Relaxed);
+            result
+        });
         // ORDERING: Release pairs with the Acquire in `try_claim`, and hands over stock and bins.
         self.claim.store(Claimant::Nobody as u8, Release);
         result

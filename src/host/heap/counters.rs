@@ -194,6 +194,12 @@ impl<B: Source<Space = Host>> Heap<B> {
         self.stack.reset_counts();
     }
 
+    /// Free large blocks, in the pool and in threads' caches.
+    pub(crate) fn cached_large_bytes(&self) -> usize {
+        let recent = self.caches.iter().map(|cache| cache.recent_bytes.load(Relaxed));
+        self.pool().cached_bytes() + recent.sum::<usize>()
+    }
+
     /// Looks at every slab, so it is for reports.
     pub(crate) fn class_use(&self) -> [ClassUse; CLASS_COUNT] {
         let mut cached = [0; CLASS_COUNT];

@@ -30,6 +30,10 @@ impl Recent {
         Self { blocks: [Coloured { addr: 0, range_size: 0 }; RECENT_BLOCKS], count: 0, bytes: 0 }
     }
 
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Takes the newest block that `fits`.
     #[inline]
     pub(super) fn take(&mut self, fits: impl Fn(Coloured) -> bool) -> Option<Coloured> {

@@ -73,6 +73,14 @@ impl<B: Source<Space = Host>> Heap<B> {
         cache.has_stock.store(false, Relaxed);
     }
 
+    /// Releases the thread's empty slabs and large blocks. Its bins stay, so this is cheap.
+    pub(crate) fn release_own_pages(&self, own: Owned<'_>) {
+        own.with_stock(|stock| {
+            stock.spares.release_all(&self.stack);
+            stock.recent.release_all(&self.stack);
+        });
+    }
+
     /// Whether any thread keeps blocks or slabs.
     pub(crate) fn threads_keep_anything(&self) -> bool {
         self.caches.iter().any(Cache::keeps_anything)

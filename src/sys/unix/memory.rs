@@ -111,7 +111,9 @@ pub(crate) fn address_space_cap() -> usize {
         let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
         // SAFETY: the kernel writes one `rlimit`, and leaves it alone on failure.
         keeping_errno(|| unsafe { libc::getrlimit(resource, &mut limit) });
-        usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX)
+        // Apple's infinity is not the largest number.
+        let cap = Some(limit.rlim_cur).filter(|&cap| cap != libc::RLIM_INFINITY);
+        cap.and_then(|cap| usize::try_from(cap).ok()).unwrap_or(usize::MAX)
     };
     cap_of(libc::RLIMIT_AS).min(cap_of(libc::RLIMIT_DATA))
 }
