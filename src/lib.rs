@@ -29,8 +29,10 @@
 
 #![deny(missing_docs)]
 
+mod accounts;
 #[cfg(feature = "cuda")]
 pub mod device;
+mod global;
 mod host;
 pub mod layer;
 mod observe;
@@ -45,7 +47,8 @@ pub mod testing;
 
 #[cfg(feature = "cuda")]
 pub use device::DeviceHeap;
-pub use host::{HostHeap, HostReport};
+pub use global::HostHeap;
+pub use host::HostReport;
 pub use layer::PressureGuard;
 pub use observe::{metrics, picture, write_picture};
 pub use source::AllocError;

@@ -28,7 +28,7 @@ mod models;
 mod sys;
 
 /// The real timeline is only a report, and its lock is only ever tried.
-mod observe {
+mod accounts {
     pub(crate) struct Timeline;
 
     impl Timeline {
@@ -41,4 +41,4 @@ mod observe {
 }
 
 pub use check::weakening;
-pub use models::{MODELS, run};
+pub use models::{all, run};

@@ -7,9 +7,10 @@ use super::engine::gpu::Gpu;
 use super::engine::lane::Lane;
 use super::report::{DeviceReport, Survey};
 use super::{Backing, DeviceError, PinnedBuffer, Stream, simulated};
+use crate::accounts::Points;
 use crate::layer::{PressureGuard, Tracker};
-use crate::observe::Points;
-use crate::{Pressure, Stats, settings, sys};
+use crate::stats::{Pressure, Stats};
+use crate::{settings, sys};
 use cudarc::driver::{CudaContext, CudaStream, ValidAsZeroBits};
 use once_cell::sync::OnceCell;
 use std::any::Any;
@@ -104,8 +105,8 @@ impl DeviceHeap {
         driver: &'static dyn Driver,
         backing: Backing,
     ) -> Result<&'static Self, DeviceError> {
-        // It also sees to the output at exit, whatever the global allocator is.
-        crate::host::process::start();
+        // The heap's start-up also covers the output at exit, whatever the global allocator is.
+        crate::host::start();
         let settings = settings::get();
         let gpu = &*Box::leak(Box::new(Gpu::new(driver)));
         let [card, pinned] = [Memory::Card, Memory::Pinned]

@@ -1,17 +1,26 @@
 //! Starting the heap, and carrying it across a fork.
 
-use super::{HEAP, history, refusal, route, thread, upkeep, watch};
-use crate::layer::Locked;
-use crate::sys::sync::AtomicBool;
+use super::upkeep::{self, history};
+use super::{HEAP, hooks, is_bypassed, limit, switch, thread};
+use crate::settings;
+use crate::sys::Locked;
 use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicBool, AtomicU32};
 use crate::sys::{self, ExitHook};
-use crate::{observe, settings};
 
 /// A smaller heap keeps to small pages. By here their faults have cost several huge pages' time.
 const DENSE_FROM: usize = 768 << 10;
 
 static STARTING: Locked<()> = Locked::new(());
 static STARTED: spin::Once<Option<ExitHook>> = spin::Once::new();
+
+// ORDERING: Relaxed throughout. It is written once, and only the output at exit reads it.
+static FIRST_PROCESS: AtomicU32 = AtomicU32::new(0);
+
+/// The process that started the heap, as opposed to its forked children. `None` before the start.
+pub(crate) fn started_in() -> Option<u32> {
+    STARTED.get().map(|_| FIRST_PROCESS.load(Relaxed))
+}
 
 /// Applies the settings, once. Returns the hook that threads arm, if the OS had one to give.
 #[inline]
@@ -28,25 +37,18 @@ fn start_slowly() -> Option<ExitHook> {
     let _starting = STARTING.lock();
     *STARTED.call_once(|| {
         let settings = settings::get();
-        HEAP.retry().set_deadline(settings.retry);
-        HEAP.retry().set_soft_percent(settings.soft_percent);
-        if let Some((limit, origin)) = settings.limit.map(settings::host_limit) {
-            HEAP.limited().set_limit(Some(limit));
-            refusal::note_limit_origin(origin);
-        }
+        limit::apply(settings);
         if settings.huge_pages && sys::memory::has_huge_pages() {
             HEAP.set_dense_from(DENSE_FROM);
         }
         HEAP.enter_process(None);
         sys::sync::prepare_heavy_fence();
-        if settings.tracking {
-            watch::TRACKER.start();
-        }
-        observe::start(settings);
-        if route::is_bypassed() {
+        hooks::apply(settings);
+        FIRST_PROCESS.store(sys::process_id(), Relaxed);
+        if is_bypassed() {
             return None;
         }
-        watch::watch_slow_calls(false);
+        switch::watch_slow_calls(false);
         ExitHook::new(thread::detach_at_exit)
     })
 }
@@ -66,12 +68,12 @@ extern "C" fn watch_forks() {
 /// Takes every lock, outermost first. The lock-free parts need nothing: a thread that the fork
 /// cuts off loses at most the slab or the batch that it had in hand.
 extern "C" fn before_fork() {
-    STARTING.hold_for_fork();
-    HEAP.retry().hold_for_fork();
-    watch::hold_for_fork();
-    upkeep::hold_for_fork();
-    history::TIMELINE.hold_for_fork();
-    HEAP.hold_for_fork();
+    STARTING.lock_for_fork();
+    HEAP.retry().lock_for_fork();
+    hooks::lock_for_fork();
+    upkeep::lock_for_fork();
+    history::TIMELINE.lock_for_fork();
+    HEAP.lock_for_fork();
 }
 
 extern "C" fn after_fork_in_parent() {
@@ -84,10 +86,10 @@ extern "C" fn after_fork_in_child() {
 }
 
 fn release_locks(in_child: bool) {
-    HEAP.release_after_fork();
-    history::TIMELINE.release_after_fork();
-    upkeep::release_after_fork(in_child);
-    watch::release_after_fork();
-    HEAP.retry().release_after_fork(in_child);
-    STARTING.release_after_fork();
+    HEAP.unlock_after_fork();
+    history::TIMELINE.unlock_after_fork();
+    upkeep::unlock_after_fork(in_child);
+    hooks::unlock_after_fork();
+    HEAP.retry().unlock_after_fork(in_child);
+    STARTING.unlock_after_fork();
 }

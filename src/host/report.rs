@@ -39,7 +39,7 @@ pub(crate) struct Row {
 }
 
 impl HostReport {
-    pub(crate) fn take() -> Self {
+    pub(super) fn take() -> Self {
         Self {
             stats: HEAP.stats(),
             classes: HEAP.class_use(),
@@ -70,7 +70,7 @@ impl fmt::Display for RowSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Class(size) => write!(f, "{size} B"),
-            Self::Large if super::route::is_bypassed() => f.write_str("any size"),
+            Self::Large if super::is_bypassed() => f.write_str("any size"),
             Self::Large => write!(f, "over {SMALL_MAX} B"),
         }
     }

@@ -4,7 +4,7 @@
 //! life. The cache is given back by a pthread key's destructor, after those of `thread_local!`.
 
 use super::heap::{Cache, Owned};
-use super::{HEAP, process, upkeep, watch};
+use super::{HEAP, process, switch, upkeep};
 use core::cell::Cell;
 use core::ffi::c_void;
 use core::ptr;
@@ -23,7 +23,7 @@ std::thread_local! {
 
 /// The cache for the fast path. If its gate is open, the calling thread is its owner.
 #[inline(always)]
-pub(super) fn fast_cache() -> &'static Cache {
+pub(crate) fn fast_cache() -> &'static Cache {
     FAST_CACHE.get()
 }
 
@@ -67,7 +67,7 @@ fn attach() -> Option<Owned<'static>> {
         CALLS_UNTIL_ATTACH.set(u8::MAX);
         return None;
     };
-    watch::set_gate_of(own.cache());
+    switch::set_gate_of(own.cache());
     #[cfg(feature = "profile")]
     own.cache().ring_alarms();
     set_cache(own.cache());
@@ -87,6 +87,6 @@ pub(super) extern "C" fn detach_at_exit(armed: *mut c_void) {
         set_cache(&NO_CACHE);
         // SAFETY: the thread-local was the only lasting copy.
         unsafe { HEAP.detach(own) };
-        upkeep::tend();
+        upkeep::after_slow_call();
     }
 }

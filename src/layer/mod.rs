@@ -17,11 +17,10 @@ mod pool;
 mod retry;
 mod tracking;
 
+pub use crate::sys::lock::Locked;
 pub use buffered::{Buffered, DivisionPlan, PlanError};
 pub use limited::Limited;
 pub(crate) use limited::Standing;
-pub(crate) use locked::Guard;
-pub use locked::Locked;
 pub use pool::{CachedClass, Pool};
 pub use retry::{PressureGuard, Retry};
 pub(crate) use retry::{Refusal, on_listener_thread};

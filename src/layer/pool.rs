@@ -10,7 +10,7 @@
 //! Lock-free, until a request reaches the inner source.
 
 use super::trim_through;
-use crate::records::{Arena, Linked, Stack};
+use crate::records::{Arena, IdStack, Linked};
 use crate::source::{Addr, AllocError, Block, Request, Source, Usage};
 use crate::sys::Zeroable;
 use crate::sys::sync::Ordering::Relaxed;
@@ -69,8 +69,8 @@ pub struct Pool<S: Source> {
     largest: usize,
     cached: AtomicUsize,
     entries: Arena<Entry>,
-    unused: Stack,
-    classes: [Stack; CLASSES],
+    unused: IdStack,
+    classes: [IdStack; CLASSES],
 }
 
 impl<S: Source> Pool<S> {
@@ -84,8 +84,8 @@ impl<S: Source> Pool<S> {
                 largest: cap,
                 cached: AtomicUsize::new(0),
                 entries: Arena::new(256),
-                unused: Stack::new(),
-                classes: array_of!(Stack::new()),
+                unused: IdStack::new(),
+                classes: array_of!(IdStack::new()),
             }
         }
     }

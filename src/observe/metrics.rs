@@ -1,6 +1,7 @@
 //! The stats of every heap, in Prometheus's text format.
 
-use crate::{HostHeap, Pressure, Stats};
+use crate::host;
+use crate::stats::{Pressure, Stats};
 use core::fmt::Write;
 
 struct Heap {
@@ -34,11 +35,11 @@ const FAMILIES: [Family; 10] = [
 /// assert!(millpond::metrics().contains("millpond_held_bytes{heap=\"host\"}"));
 /// ```
 pub fn metrics() -> String {
-    let (stats, pressure) = (HostHeap.stats(), Some(HostHeap.pressure()));
+    let (stats, pressure) = (host::stats(), Some(host::limit::pressure()));
     let mut heaps = Vec::new();
     heaps.extend([Heap { labels: "heap=\"host\"".into(), stats, pressure }]);
     #[cfg(feature = "cuda")]
-    crate::DeviceHeap::for_each(|name, heap| {
+    crate::device::DeviceHeap::for_each(|name, heap| {
         let labels = |kind: &str| format!("heap=\"{kind}\",device=\"{name}\"");
         let pressure = Some(heap.pressure());
         heaps.push(Heap { labels: labels("device"), stats: heap.stats(), pressure });

@@ -20,21 +20,15 @@
 //! # Ok(()) }
 //! ```
 
-pub(crate) mod output;
 mod pprof;
-pub(crate) mod samples;
-pub(crate) mod scratch;
 mod snapshot;
-mod stacks;
-pub(crate) mod strata;
 mod symbols;
-mod walk;
 
 pub use snapshot::{Site, Snapshot};
 
+use crate::accounts::samples::{self, DEFAULT_INTERVAL};
+use crate::host::{self, hooks::scratch};
 use std::io;
-
-pub(crate) const DEFAULT_INTERVAL: u32 = 512 << 10;
 
 /// Forgets earlier samples, and samples the host heap from now on, once in 512 KiB on average.
 pub fn start() {
@@ -43,19 +37,19 @@ pub fn start() {
 
 /// Like [`start`], with one sample in `bytes`, from 1 to 4 GiB. With 1, every block is recorded.
 pub fn start_with_interval(bytes: usize) {
-    crate::host::process::start();
-    samples::start(u32::try_from(bytes).unwrap_or(u32::MAX).max(1));
+    host::start();
+    host::hooks::sampled::start(u32::try_from(bytes).unwrap_or(u32::MAX).max(1));
 }
 
 /// Takes no more samples. Those taken stay until their blocks are freed.
 pub fn stop() {
-    crate::host::process::start();
+    host::start();
     samples::stop();
 }
 
 /// Whether samples are being taken.
 pub fn is_on() -> bool {
-    crate::host::process::start();
+    host::start();
     samples::current_run().is_some()
 }
 
@@ -63,6 +57,6 @@ pub fn is_on() -> bool {
 ///
 /// Fails if sampling was never started, or the OS has no memory for a copy.
 pub fn snapshot() -> io::Result<Snapshot> {
-    crate::host::process::start();
+    host::start();
     scratch::with(Snapshot::take)
 }

@@ -1,7 +1,9 @@
 //! A profile at one moment, and the ways to read it.
 
+use super::pprof;
 use super::symbols::{Frame, Symbols};
-use super::{pprof, samples, scratch};
+use crate::accounts::samples;
+use crate::host::hooks::scratch;
 use crate::stats::Bytes;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -46,7 +48,7 @@ pub struct Site {
 }
 
 impl Snapshot {
-    pub(super) fn take() -> io::Result<Self> {
+    pub(crate) fn take() -> io::Result<Self> {
         let (table, shards) = samples::copy().ok_or(io::ErrorKind::OutOfMemory)?;
         if table.run == 0 {
             return Err(io::Error::other(

@@ -20,7 +20,14 @@ impl Frame {
 
     fn is_allocators(&self) -> bool {
         let name = self.function.trim_start_matches("__rustc::");
-        let prefixes = ["millpond::host::", "<millpond::host::", "__rust_alloc", "__rust_realloc"];
+        let prefixes = [
+            "millpond::host::",
+            "<millpond::host::",
+            "millpond::global::",
+            "<millpond::global::",
+            "__rust_alloc",
+            "__rust_realloc",
+        ];
         prefixes.iter().any(|prefix| name.starts_with(prefix))
     }
 

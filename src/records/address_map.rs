@@ -2,8 +2,8 @@
 //!
 //! Its pages are not charged to a limit: a tool must not lose sight of a heap because it is full.
 
-use crate::layer::{Guard, Locked};
 use crate::sys::sync::{array_of, const_fn};
+use crate::sys::{Guard, Locked};
 use crate::sys::{Table, Zeroable};
 use core::mem;
 use crossbeam_utils::CachePadded;
@@ -141,12 +141,12 @@ impl<V: Zeroable + Copy> ShardedMap<V> {
         self.0.iter().map(|shard| shard.lock())
     }
 
-    pub(crate) fn hold_for_fork(&self) {
-        self.0.iter().for_each(|shard| shard.hold_for_fork());
+    pub(crate) fn lock_for_fork(&self) {
+        self.0.iter().for_each(|shard| shard.lock_for_fork());
     }
 
-    pub(crate) fn release_after_fork(&self) {
-        self.0.iter().for_each(|shard| shard.release_after_fork());
+    pub(crate) fn unlock_after_fork(&self) {
+        self.0.iter().for_each(|shard| shard.unlock_after_fork());
     }
 }
 

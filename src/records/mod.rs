@@ -2,14 +2,14 @@
 
 mod address_map;
 mod arena;
+mod id_stack;
 mod lazy;
-mod stack;
 
 #[allow(unused_imports, reason = "only some features have a sharded map")]
 pub(crate) use address_map::{AddressMap, ShardedMap};
 pub(crate) use arena::{Arena, Id};
+pub(crate) use id_stack::{IdStack, Linked};
 pub(crate) use lazy::Lazy;
-pub(crate) use stack::{Linked, Stack};
 
 use crate::source::{AllocError, Source};
 use crate::sys::{Table, Zeroable};

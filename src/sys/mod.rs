@@ -2,6 +2,7 @@
 //!
 //! Nothing here calls the global allocator, unwinds or leaves `errno` changed.
 
+pub(crate) mod lock;
 #[cfg(all(
     any(target_os = "linux", target_os = "macos", windows),
     any(target_arch = "x86_64", target_arch = "aarch64"),
@@ -25,6 +26,7 @@ mod stderr;
 pub(crate) mod sync;
 mod table;
 
+pub(crate) use lock::{Guard, Locked};
 /// Whether there is a backend for this system. Without one, the system allocator serves.
 pub(crate) use os::HAS_PAGES;
 pub(crate) use os::files::{File, for_each_env};
@@ -45,11 +47,18 @@ pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// How much stack a helper thread gets.
 #[derive(Clone, Copy)]
-pub(crate) enum Stack {
+pub(crate) enum StackSize {
     /// Enough for the allocator's own code.
     Small = 256 << 10,
     /// What Rust gives a thread, for running the program's code.
     Full = 2 << 20,
+}
+
+/// Marks the path that it is called on as rare.
+#[cold]
+#[inline]
+pub(crate) fn unlikely<T>(value: T) -> T {
+    value
 }
 
 /// Runs a free. With Windows's GNU toolchain even reading a thread-local clears the last error.
@@ -78,11 +87,12 @@ fn require_whole_pages(start: core::ptr::NonNull<u8>, size: usize) {
     }
 }
 
-/// Has the loader call an `extern "C" fn()` before the constructors of other Rust code, on the
-/// systems where fork handlers are registered.
+/// Has the loader call an `extern "C" fn()` before the constructors of other Rust code, on Linux,
+/// macOS and Windows.
 macro_rules! run_at_load {
     ($function:path) => {
-        #[cfg(all(any(target_os = "linux", target_os = "macos"), not(miri)))]
+        #[cfg(all(any(target_os = "linux", target_os = "macos", windows), not(miri)))]
+        #[cfg_attr(windows, unsafe(link_section = ".CRT$XCU"))]
         #[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array.00101"))]
         #[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
         #[used]

@@ -1,7 +1,7 @@
 //! Weakens each Acquire, Release and fence of millpond's source in turn, and looks for a model
 //! that then fails. An argument picks the sites whose name has it.
 
-use loom_tests::{MODELS, weakening};
+use loom_tests::weakening;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::{Command, ExitCode, Output};
@@ -20,7 +20,8 @@ fn run_in_child(model: &str, weakened: Option<&str>) -> io::Result<Output> {
 
 fn find_sites() -> io::Result<Sites> {
     let mut sites = Sites::new();
-    for &(model, _) in MODELS {
+    for (model, _) in loom_tests::all() {
+        let model: &str = model.leak();
         let (start, output) = (Instant::now(), run_in_child(model, None)?);
         if !output.status.success() {
             return Err(io::Error::other(format!("{model} fails with nothing weakened")));

@@ -120,3 +120,10 @@ pub(super) fn end_of_a_graph_against_trim() {
         });
     });
 }
+
+models![
+    drop_after_foreign_use_against_reuse,
+    trim_against_use,
+    waiter_against_a_drop,
+    end_of_a_graph_against_trim,
+];

@@ -147,7 +147,7 @@ pub(super) fn last_free_against_a_search_for_records() {
 }
 
 /// A request at the limit looks at every slab, while one's record goes to another class.
-pub(super) fn scraps_against_a_reused_record() {
+pub(super) fn nearly_full_slab_against_a_reused_record() {
     explore(1, || {
         let program = Program::new();
         let (quarters, halves) = (program.full_slab::<4>(QUARTER), program.full_slab::<2>(HALF));
@@ -163,7 +163,7 @@ pub(super) fn scraps_against_a_reused_record() {
 }
 
 /// One free block is too few for its slab to be listed.
-pub(super) fn a_scrap_is_found_at_the_limit() {
+pub(super) fn a_nearly_full_slab_is_found_at_the_limit() {
     explore(3, || {
         let program = Program::new();
         let [first, rest @ ..] = program.full_slab::<4>(QUARTER);
@@ -370,3 +370,25 @@ pub(super) fn blocks_pass_between_owners() {
         program.finish(&[taken], 3);
     });
 }
+
+models![
+    remote_free_against_refill,
+    two_frees_empty_a_slab,
+    last_free_against_taking_a_listed_slab,
+    last_free_against_a_search_for_records,
+    nearly_full_slab_against_a_reused_record,
+    a_nearly_full_slab_is_found_at_the_limit,
+    remote_free_against_thread_exit,
+    a_cache_goes_to_the_next_thread,
+    an_abandoned_cache_has_one_adopter,
+    a_forked_threads_cache_is_not_adopted,
+    reclaim_against_a_new_cache,
+    reclaim_against_a_waking_owner,
+    reclaim_against_an_owner_that_frees,
+    reclaim_against_an_owner_that_reuses_slots,
+    reclaim_against_reuse_of_a_large_block,
+    waiter_against_a_free_into_a_cache,
+    waiter_against_a_free_of_a_large_block,
+    idle_reclaim_against_a_thread_that_ends_with_large_blocks,
+    blocks_pass_between_owners,
+];

@@ -140,3 +140,14 @@ pub(super) fn a_listener_is_always_told() {
         drop(guard);
     });
 }
+
+models![
+    pool_hands_over_within_its_cap,
+    pool_flush_against_use,
+    a_race_never_passes_the_limit,
+    purge_against_reuse,
+    commit_against_commit,
+    waiter_against_release,
+    two_waiters_against_one_release,
+    a_listener_is_always_told,
+];

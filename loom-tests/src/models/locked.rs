@@ -2,7 +2,7 @@
 
 use crate::check::explore;
 use crate::check::threads::both;
-use crate::layer::Locked;
+use crate::sys::Locked;
 
 pub(super) fn one_at_a_time() {
     explore(4, || {
@@ -27,20 +27,22 @@ pub(super) fn sleepers_are_all_woken() {
 }
 
 /// The forking thread can still lock, and nobody else can.
-pub(super) fn held_for_fork() {
+pub(super) fn locked_for_fork() {
     explore(3, || {
         let count = Locked::new(0);
         let stranger = || {
-            count.release_after_fork();
+            count.unlock_after_fork();
             *count.lock() += 1;
         };
         both(stranger, || {
-            count.hold_for_fork();
+            count.lock_for_fork();
             let before = *count.lock();
             *count.lock() += 10;
             assert_eq!(*count.lock(), before + 10);
-            count.release_after_fork();
+            count.unlock_after_fork();
         });
         assert_eq!(*count.lock(), 11);
     });
 }
+
+models![one_at_a_time, sleepers_are_all_woken, locked_for_fork,];

@@ -1,10 +1,10 @@
-//! `Stack`, `Arena` and `Lazy`.
+//! `IdStack`, `Arena` and `Lazy`.
 
 use crate::check::explore;
 use crate::check::memory::Memory;
 use crate::check::threads::both;
 use crate::layer::Limited;
-use crate::records::{Arena, Id, Lazy, Linked, Stack};
+use crate::records::{Arena, Id, IdStack, Lazy, Linked};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicU32, UnsafeCell};
 use crate::sys::{Table, Zeroable};
@@ -27,13 +27,13 @@ impl Linked for Record {
 /// A stack whose records are written by whoever has them.
 struct Pile {
     arena: Arena<Record>,
-    stack: Stack,
+    stack: IdStack,
 }
 
 impl Pile {
     /// Its ids start at 4.
     fn of(records: usize) -> Self {
-        let pile = Self { arena: Arena::new(4), stack: Stack::new() };
+        let pile = Self { arena: Arena::new(4), stack: IdStack::new() };
         (0..records).for_each(|_| _ = pile.arena.add(&Memory::new()).unwrap());
         pile
     }
@@ -129,3 +129,11 @@ pub(super) fn lazy_is_set_once() {
         assert_eq!(source.held(), Table::<AtomicU32>::bytes_for(2));
     });
 }
+
+models![
+    stack_hands_over,
+    stack_has_no_aba,
+    drain_against_push_and_pop,
+    arena_grows,
+    lazy_is_set_once,
+];

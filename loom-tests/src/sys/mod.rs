@@ -8,11 +8,20 @@ mod atomics;
 pub(crate) mod sync;
 mod table;
 
+mount! {
+    "../../../src/sys/lock.rs" as pub(crate) mod lock;
+}
+
 pub(crate) use crate::check::threads::now;
+pub(crate) use lock::{Guard, Locked};
 pub(crate) use table::{Table, Zeroable};
 
 use crate::check::threads;
 use core::ffi::{CStr, c_void};
+
+pub(crate) fn unlikely<T>(value: T) -> T {
+    value
+}
 
 pub(crate) fn process_id() -> u32 {
     1
@@ -34,7 +43,7 @@ pub(crate) fn has_other_threads(_ignored: usize) -> bool {
     true
 }
 
-pub(crate) enum Stack {
+pub(crate) enum StackSize {
     Small,
     Full,
 }
@@ -44,7 +53,7 @@ pub(crate) enum Stack {
 /// It must be sound to call `run(argument)` on another thread.
 pub(crate) unsafe fn spawn(
     _name: &'static CStr,
-    _stack: Stack,
+    _stack: StackSize,
     run: extern "C" fn(*mut c_void) -> *mut c_void,
     argument: *mut c_void,
 ) -> bool {

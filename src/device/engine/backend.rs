@@ -2,8 +2,8 @@
 
 use super::driver::{ALIGN, Code, Memory};
 use super::gpu::Gpu;
-use crate::layer::Locked;
 use crate::source::{Addr, AllocError, Block, Paging, Request, Source};
+use crate::sys::Locked;
 use std::collections::BTreeSet;
 
 /// The driver takes larger allocations from the card in multiples of this.

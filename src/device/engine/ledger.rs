@@ -6,8 +6,8 @@
 use super::allocation::Grant;
 use super::lane::Lane;
 use super::shelf::{Shelf, Taken};
-use crate::layer::Locked;
 use crate::stats::Stats;
+use crate::sys::Locked;
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicU64, AtomicUsize};
 use std::fmt;

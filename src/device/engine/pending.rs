@@ -2,7 +2,7 @@
 
 use super::allocation::Grant;
 use super::uses::{Poll, Use};
-use crate::layer::Locked;
+use crate::sys::Locked;
 use crate::sys::sync::AtomicUsize;
 use crate::sys::sync::Ordering::Relaxed;
 use std::mem;

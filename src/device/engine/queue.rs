@@ -3,7 +3,7 @@
 use super::capture::Scope;
 use super::driver::{Code, Keeper, RawStream};
 use super::gpu::{Fence, Gpu};
-use crate::layer::Locked;
+use crate::sys::Locked;
 use crate::sys::sync::AtomicBool;
 use crate::sys::sync::Ordering::Relaxed;
 use std::sync::{Arc, Weak};

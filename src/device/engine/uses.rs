@@ -10,7 +10,7 @@ use super::allocation::Grant;
 use super::driver::{Access, Code};
 use super::gpu::Fence;
 use super::queue::Queue;
-use crate::layer::Locked;
+use crate::sys::Locked;
 use std::mem;
 use std::sync::Arc;
 

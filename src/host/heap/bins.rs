@@ -14,12 +14,12 @@
 //!
 //! `pop` and `push` are wait-free.
 
-use super::unlikely;
 use crate::host::geometry::{CLASS_COUNT, CLASSES, TINY_CLASSES};
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{
     AtomicU16, AtomicU32, AtomicU64, UnsafeCell, array_of, const_fn, light_fence,
 };
+use crate::sys::unlikely;
 use core::ops::Range;
 
 /// One for each class, then an outbound one for each tiny class.

@@ -3,7 +3,7 @@
 //! # Invariants
 //!
 //! 1. A cache has at most one owner. It outlives its owners, and keeps its counts between them.
-//! 2. `stock` belongs to whoever has the claim: the owner on a slow path, or a thief.
+//! 2. `stash` belongs to whoever has the claim: the owner on a slow path, or a thief.
 //! 3. Only the owner writes the counters. The thread's bytes in use are `moved` less the bytes
 //!    below the bins' tops, so the fast path counts bytes for free.
 //!
@@ -31,7 +31,7 @@ pub(super) enum Claimant {
 }
 
 /// What a thread keeps besides its bins.
-pub(super) struct Stock {
+pub(super) struct Stash {
     /// By class: the slab that the next refill takes from, or zero.
     pub(super) slabs: [Id; CLASS_COUNT],
     pub(super) spares: Spares,
@@ -49,7 +49,7 @@ pub(crate) struct Cache {
     pub(super) home: AtomicU8,
     claim: AtomicU8,
     /// The owner has had the claim since the cache was last emptied.
-    pub(super) has_stock: AtomicBool,
+    pub(super) has_stash: AtomicBool,
     /// Zero until the cache is set up.
     pub(super) id: AtomicU32,
     pub(super) bins: Bins,
@@ -57,17 +57,17 @@ pub(crate) struct Cache {
     pub(super) moved: AtomicIsize,
     /// `moved`, and the bytes in use, when they were last added to the heap's estimate.
     pub(super) published: [AtomicIsize; 2],
-    /// A copy of the size of `stock.recent`, for reports.
+    /// A copy of the size of `stash.recent`, for reports.
     pub(super) recent_bytes: AtomicUsize,
     /// Allocations that no bin has counted.
     pub(super) other_allocations: AtomicU64,
     /// The owner's kernel id, or zero, below a count of the changes of owner.
     pub(super) owner: AtomicU64,
     link: AtomicU32,
-    stock: UnsafeCell<Stock>,
+    stash: UnsafeCell<Stash>,
 }
 
-// SAFETY: the claim guards `stock`, and the invariants of `Bins` guard its slots.
+// SAFETY: the claim guards `stash`, and the invariants of `Bins` guard its slots.
 unsafe impl Sync for Cache {}
 
 // SAFETY: `new` sets every field to zero.
@@ -94,7 +94,7 @@ impl Cache {
                 gate: AtomicUsize::new(0),
                 home: AtomicU8::new(0),
                 claim: AtomicU8::new(Claimant::Nobody as u8),
-                has_stock: AtomicBool::new(false),
+                has_stash: AtomicBool::new(false),
                 id: AtomicU32::new(0),
                 bins: Bins::new(),
                 moved: AtomicIsize::new(0),
@@ -103,7 +103,7 @@ impl Cache {
                 other_allocations: AtomicU64::new(0),
                 owner: AtomicU64::new(0),
                 link: AtomicU32::new(0),
-                stock: UnsafeCell::new(Stock {
+                stash: UnsafeCell::new(Stash {
                     slabs: [0; CLASS_COUNT],
                     spares: Spares::new(),
                     recent: Recent::new(),
@@ -138,12 +138,12 @@ impl Cache {
         self.id.load(Relaxed) as usize % SHARDS
     }
 
-    /// Runs `work` on the stock, unless somebody has the claim.
+    /// Runs `work` on the stash, unless somebody has the claim.
     #[inline]
     pub(super) fn with_claim<R>(
         &self,
         who: Claimant,
-        work: impl FnOnce(&mut Stock) -> R,
+        work: impl FnOnce(&mut Stash) -> R,
     ) -> Option<R> {
         // SAFETY: the claim was just taken.
         self.try_claim(who).then(|| unsafe { self.finish_claim(work) })
@@ -159,21 +159,21 @@ impl Cache {
         self.claim.load(Relaxed) == who as u8
     }
 
-    /// Runs `work` on the stock, and gives up the claim.
+    /// Runs `work` on the stash, and gives up the claim.
     ///
     /// # Safety
     ///
     /// The caller has the claim.
     #[inline]
-    pub(super) unsafe fn finish_claim<R>(&self, work: impl FnOnce(&mut Stock) -> R) -> R {
-        let result = self.stock.with_mut(|stock| {
+    pub(super) unsafe fn finish_claim<R>(&self, work: impl FnOnce(&mut Stash) -> R) -> R {
+        let result = self.stash.with_mut(|stash| {
             // SAFETY: the claim makes this the only access.
-            let stock = unsafe { &mut *stock };
-            let result = work(stock);
-            self.recent_bytes.store(stock.recent.bytes(), Relaxed);
+            let stash = unsafe { &mut *stash };
+            let result = work(stash);
+            self.recent_bytes.store(stash.recent.bytes(), Relaxed);
             result
         });
-        // ORDERING: Release pairs with the Acquire in `try_claim`, and hands over stock and bins.
+        // ORDERING: Release pairs with the Acquire in `try_claim`, and hands over stash and bins.
         self.claim.store(Claimant::Nobody as u8, Release);
         result
     }
@@ -185,7 +185,7 @@ impl Cache {
 
     /// Whether a theft could find anything.
     pub(super) fn keeps_anything(&self) -> bool {
-        self.has_stock.load(Relaxed) || (0..BIN_COUNT).any(|bin| !self.bins.filled(bin).is_empty())
+        self.has_stash.load(Relaxed) || (0..BIN_COUNT).any(|bin| !self.bins.filled(bin).is_empty())
     }
 }
 
@@ -245,16 +245,16 @@ impl<'a> Owned<'a> {
         self.0.other_allocations.store(self.0.other_allocations.load(Relaxed) + count, Relaxed);
     }
 
-    /// Runs `work` on the stock, with the bins in repair. `None` while a thief has the claim.
+    /// Runs `work` on the stash, with the bins in repair. `None` while a thief has the claim.
     #[inline]
-    pub(super) fn with_stock<R>(self, work: impl FnOnce(&mut Stock) -> R) -> Option<R> {
-        self.0.with_claim(Claimant::Owner, |stock| {
-            if core::mem::take(&mut stock.needs_repair) {
+    pub(super) fn with_stash<R>(self, work: impl FnOnce(&mut Stash) -> R) -> Option<R> {
+        self.0.with_claim(Claimant::Owner, |stash| {
+            if core::mem::take(&mut stash.needs_repair) {
                 // SAFETY: the claim is held.
                 unsafe { self.repair() };
             }
-            self.0.has_stock.store(true, Relaxed);
-            work(stock)
+            self.0.has_stash.store(true, Relaxed);
+            work(stash)
         })
     }
 

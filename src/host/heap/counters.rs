@@ -176,8 +176,8 @@ impl<B: Source<Space = Host>> Heap<B> {
             bytes_limit: limited.limit(),
             bytes_held: held,
             max_bytes_held: limited.peak().max(held),
-            num_retries: self.stack.num_retries(),
-            num_failures: self.stack.num_failures(),
+            num_retries: self.layers.num_retries(),
+            num_failures: self.layers.num_failures(),
         }
     }
 
@@ -191,7 +191,7 @@ impl<B: Source<Space = Host>> Heap<B> {
         self.counters.peak.store(in_use, Relaxed);
         self.counters.largest.store(0, Relaxed);
         self.limited().reset_peak();
-        self.stack.reset_counts();
+        self.layers.reset_counts();
     }
 
     /// Free large blocks, in the pool and in threads' caches.

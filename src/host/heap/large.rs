@@ -32,7 +32,7 @@ impl<B: Source<Space = Host>> Heap<B> {
                 && block.addr & (align - 1) == 0
                 && self.coloured(block.addr, size).range_size == block.range_size
         };
-        let block = own.with_stock(|stock| stock.recent.take(fits))??;
+        let block = own.with_stash(|stash| stash.recent.take(fits))??;
         self.count_recent(own, 0, self.rounded(size));
         Some(block.addr)
     }
@@ -65,14 +65,14 @@ impl<B: Source<Space = Host>> Heap<B> {
             let dirty = range.dirty.saturating_sub(colour).min(size);
             Ok(Served::New(Block { addr: range.addr.offset(colour), size, dirty }))
         };
-        let served = self.stack.persist(size, attempt, || self.reclaim(own, Victims::All))?;
+        let served = self.layers.persist(size, attempt, || self.reclaim(own, Victims::All))?;
         let freed = match (&served, replaced) {
             (Served::Resized(_), Some((_, old_size))) => self.rounded(old_size),
             _ => 0,
         };
         self.count_directly(own, freed, self.rounded(size));
         if freed > size {
-            self.stack.wake_waiters();
+            self.layers.wake_waiters();
         }
         Ok(served)
     }
@@ -85,15 +85,15 @@ impl<B: Source<Space = Host>> Heap<B> {
         // A waiter that starts just after this check finds the block when it next reclaims.
         if let Some(own) = own
             && block.range_size <= POOL_LARGEST
-            && self.stack.waiting_bytes() == 0
+            && self.layers.waiting_bytes() == 0
             // SAFETY: the range is the one that the stack granted, and the caller gives it up.
-            && own.with_stock(|stock| unsafe { stock.recent.push(block, &self.stack) }).is_some()
+            && own.with_stash(|stash| unsafe { stash.recent.push(block, &self.layers) }).is_some()
         {
             return self.count_recent(own, self.rounded(size), 0);
         }
         self.count_directly(own, self.rounded(size), 0);
         // SAFETY: as above.
-        unsafe { self.stack.release(block.range()) };
+        unsafe { self.layers.release(block.range()) };
     }
 
     #[inline]
@@ -103,6 +103,6 @@ impl<B: Source<Space = Host>> Heap<B> {
 
     fn rounded(&self, size: usize) -> usize {
         // A size that was granted once does not overflow.
-        self.stack.granted_size(size).unwrap_or(size)
+        self.layers.granted_size(size).unwrap_or(size)
     }
 }

@@ -33,17 +33,10 @@ use counters::Counters;
 use owners::Caches;
 use slabs::Slabs;
 
-/// Marks the path that it is called on as rare.
-#[cold]
-#[inline]
-pub(crate) fn unlikely<T>(value: T) -> T {
-    value
-}
-
-type Stack<B> = Retry<Pool<Buffered<Limited<B>>>>;
+type Layers<B> = Retry<Pool<Buffered<Limited<B>>>>;
 
 pub(crate) struct Heap<B: Source<Space = Host>> {
-    stack: Stack<B>,
+    layers: Layers<B>,
     slabs: Slabs,
     caches: Caches,
     counters: Counters,
@@ -64,7 +57,7 @@ impl<B: Source<Space = Host>> Heap<B> {
             let buffered = Buffered::new(backend, UNIT).with_segment_size(segment_size);
             let pool = Pool::new(buffered, "large blocks", POOL_BYTES).with_largest_block(POOL_LARGEST);
             Self {
-                stack: Retry::new(pool, Duration::ZERO).with_others_could_free(others_could_free),
+                layers: Retry::new(pool, Duration::ZERO).with_others_could_free(others_could_free),
                 slabs: Slabs::new(),
                 caches: Caches::new(),
                 counters: Counters::new(),
@@ -74,12 +67,12 @@ impl<B: Source<Space = Host>> Heap<B> {
         }
     }
 
-    pub(crate) fn retry(&self) -> &Stack<B> {
-        &self.stack
+    pub(crate) fn retry(&self) -> &Layers<B> {
+        &self.layers
     }
 
     pub(crate) fn pool(&self) -> &Pool<Buffered<Limited<B>>> {
-        self.stack.inner()
+        self.layers.inner()
     }
 
     pub(crate) fn buffered(&self) -> &Buffered<Limited<B>> {
@@ -114,13 +107,13 @@ impl<B: Source<Space = Host>> Heap<B> {
     }
 
     /// Takes every lock, in the order in which the heap nests them.
-    pub(crate) fn hold_for_fork(&self) {
-        self.reclaiming.hold_for_fork();
-        self.buffered().hold_for_fork();
+    pub(crate) fn lock_for_fork(&self) {
+        self.reclaiming.lock_for_fork();
+        self.buffered().lock_for_fork();
     }
 
-    pub(crate) fn release_after_fork(&self) {
-        self.buffered().release_after_fork();
-        self.reclaiming.release_after_fork();
+    pub(crate) fn unlock_after_fork(&self) {
+        self.buffered().unlock_after_fork();
+        self.reclaiming.unlock_after_fork();
     }
 }

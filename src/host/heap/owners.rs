@@ -14,7 +14,7 @@ use super::Heap;
 use super::bins::BIN_COUNT;
 use super::cache::{Cache, Claimant, Owned};
 use crate::host::homes;
-use crate::records::{Arena, Stack};
+use crate::records::{Arena, IdStack};
 use crate::source::{Host, Source};
 use crate::sys;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
@@ -26,7 +26,7 @@ const OWNERS_CHECKED: u32 = 2;
 
 pub(super) struct Caches {
     records: Arena<Cache>,
-    unowned: Stack,
+    unowned: IdStack,
     next_checked: AtomicU32,
     /// The process whose thread ids the caches have.
     process: AtomicU32,
@@ -37,7 +37,7 @@ impl Caches {
         pub(super) fn new() -> Self {
             Self {
                 records: Arena::new(FIRST_ID),
-                unowned: Stack::new(),
+                unowned: IdStack::new(),
                 next_checked: AtomicU32::new(0),
                 process: AtomicU32::new(0),
             }
@@ -135,11 +135,11 @@ impl<B: Source<Space = Host>> Heap<B> {
     }
 
     pub(super) fn empty_own(&self, own: Owned<'_>) {
-        own.with_stock(|stock| {
-            (0..BIN_COUNT).for_each(|bin| self.flush(own, stock, bin, usize::MAX));
-            self.empty_stock(stock);
+        own.with_stash(|stash| {
+            (0..BIN_COUNT).for_each(|bin| self.flush(own, stash, bin, usize::MAX));
+            self.empty_stash(stash);
             // ORDERING: Relaxed. A hint.
-            own.0.has_stock.store(false, Relaxed);
+            own.0.has_stash.store(false, Relaxed);
         });
     }
 

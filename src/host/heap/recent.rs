@@ -1,7 +1,7 @@
 //! The last large blocks that a thread freed. A thread that wants the same sizes again and again,
 //! as for I/O buffers, then writes to nothing that other threads share.
 
-use super::Stack;
+use super::Layers;
 use crate::host::geometry::{RECENT_BLOCKS, RECENT_BYTES, UNIT};
 use crate::source::{Addr, Block, Host, Source};
 
@@ -43,31 +43,31 @@ impl Recent {
 
     /// # Safety
     ///
-    /// The block's range is a live block of `stack`, of at most `RECENT_BYTES`, which the caller
+    /// The block's range is a live block of `layers`, of at most `RECENT_BYTES`, which the caller
     /// gives up.
     #[inline]
     pub(super) unsafe fn push<B: Source<Space = Host>>(
         &mut self,
         block: Coloured,
-        stack: &Stack<B>,
+        layers: &Layers<B>,
     ) {
         while self.count == RECENT_BLOCKS || self.bytes + block.range_size > RECENT_BYTES {
-            self.release_oldest(stack);
+            self.release_oldest(layers);
         }
         self.blocks[self.count] = block;
         self.count += 1;
         self.bytes += block.range_size;
     }
 
-    pub(super) fn release_all<B: Source<Space = Host>>(&mut self, stack: &Stack<B>) {
+    pub(super) fn release_all<B: Source<Space = Host>>(&mut self, layers: &Layers<B>) {
         while self.count != 0 {
-            self.release_oldest(stack);
+            self.release_oldest(layers);
         }
     }
 
-    fn release_oldest<B: Source<Space = Host>>(&mut self, stack: &Stack<B>) {
+    fn release_oldest<B: Source<Space = Host>>(&mut self, layers: &Layers<B>) {
         // SAFETY: `push` was given the range, and it has just left the list.
-        unsafe { stack.release(self.remove(0).range()) };
+        unsafe { layers.release(self.remove(0).range()) };
     }
 
     #[inline]

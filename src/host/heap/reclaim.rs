@@ -7,7 +7,7 @@
 
 use super::Heap;
 use super::bins::{BIN_COUNT, class_of};
-use super::cache::{Cache, Claimant, Owned, Stock};
+use super::cache::{Cache, Claimant, Owned, Stash};
 use crate::source::{Host, Source};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::heavy_fence;
@@ -47,7 +47,10 @@ impl<B: Source<Space = Host>> Heap<B> {
         let fenced = any_frozen && heavy_fence();
         for cache in self.caches.iter().filter(|cache| cache.is_claimed_by(Claimant::Thief)) {
             // SAFETY: only this thread claims as a thief. Its own pops need no fence.
-            unsafe { cache.finish_claim(|stock| self.rob(cache, stock, fenced || is_own(cache))) };
+            unsafe {
+                cache
+                    .finish_claim(|stash| self.empty_claimed(cache, stash, fenced || is_own(cache)))
+            };
         }
         drop(only_thief);
         self.pool().flush();
@@ -56,28 +59,28 @@ impl<B: Source<Space = Host>> Heap<B> {
     /// # Safety
     ///
     /// The caller has the claim. If `fenced`, every pop since the bins were frozen sees that.
-    unsafe fn rob(&self, cache: &Cache, stock: &mut Stock, fenced: bool) {
-        stock.needs_repair = true;
+    unsafe fn empty_claimed(&self, cache: &Cache, stash: &mut Stash, fenced: bool) {
+        stash.needs_repair = true;
         for bin in (0..BIN_COUNT).filter(|&bin| fenced && cache.bins.is_frozen(bin)) {
             let slots = cache.bins.steal(bin);
             // SAFETY: the stolen slots are ours, and their blocks are free and of this class. A
             // slab that empties is ours to dispose of.
             unsafe {
                 let block = |index| cache.bins.read(slots.start + index);
-                let mut emptied = |start, order| stock.spares.push(start, order, &self.stack);
+                let mut emptied = |start, order| stash.spares.push(start, order, &self.layers);
                 self.slabs.give(class_of(bin), slots.len(), block, &mut emptied);
             }
         }
-        self.empty_stock(stock);
+        self.empty_stash(stash);
         // ORDERING: Relaxed. A hint.
-        cache.has_stock.store(false, Relaxed);
+        cache.has_stash.store(false, Relaxed);
     }
 
     /// Releases the thread's empty slabs and large blocks. Its bins stay, so this is cheap.
     pub(crate) fn release_own_pages(&self, own: Owned<'_>) {
-        own.with_stock(|stock| {
-            stock.spares.release_all(&self.stack);
-            stock.recent.release_all(&self.stack);
+        own.with_stash(|stash| {
+            stash.spares.release_all(&self.layers);
+            stash.recent.release_all(&self.layers);
         });
     }
 
@@ -89,6 +92,6 @@ impl<B: Source<Space = Host>> Heap<B> {
     /// Reclaims everything, purges it, and returns the bytes that went back to the backend.
     pub(crate) fn trim(&self, own: Option<Owned<'_>>) -> usize {
         self.reclaim(own, Victims::All);
-        self.stack.trim()
+        self.layers.trim()
     }
 }

@@ -2,17 +2,17 @@
 //!
 //! # Invariants
 //!
-//! 1. Any thread may give blocks back. Only the slab's *holder* takes them.
-//! 2. A slab is held, or listed on a stack, or neither. A full slab is neither, so it belongs to
+//! 1. Any thread may give blocks back. Only the slab's *lessee* takes them.
+//! 2. A slab is leased, or listed on a stack, or neither. A full slab is neither, so it belongs to
 //!    nobody, and whoever frees its last block gets its memory.
 //! 3. `out` counts the blocks that are not free. A giver sets its bits first and lowers `out`
 //!    last, so the slab outlives the giver's use of it.
-//! 4. A slab that is not held and has none out is *dead*. Its record is reused only once it is off
+//! 4. A slab that is not leased and has none out is *dead*. Its record is reused only once it is off
 //!    the stack, so a stale entry finds a dead slab, never another one.
 //!
 //! # Progress
 //!
-//! Lock-free. A holder that stalls hides one slab and stops nobody.
+//! Lock-free. A lessee that stalls hides one slab and stops nobody.
 
 use super::Class;
 use crate::host::geometry::{BITMAP_WORDS, CLASSES, SHARDS, UNIT};
@@ -22,7 +22,7 @@ use crate::sys::sync::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicU32, AtomicU64, AtomicUsize};
 
 const OUT: u32 = 0xFFFF;
-const HELD: u32 = 1 << 16;
+const LEASED: u32 = 1 << 16;
 const LISTED: u32 = 1 << 17;
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Linked for Slab {
 pub(super) struct Place {
     pub(super) start: usize,
     pub(super) class: usize,
-    /// The lists of the thread that held it last.
+    /// The lists of the thread that leased it last.
     pub(super) shard: usize,
 }
 
@@ -67,7 +67,7 @@ pub(super) enum Duty {
 }
 
 impl Slab {
-    /// Makes an unused record that of a slab with every block free, held by the caller.
+    /// Makes an unused record that of a slab with every block free, leased by the caller.
     pub(super) fn start(&self, place: Place) {
         let blocks = usize::from(CLASSES[place.class].blocks);
         self.set_place(place);
@@ -76,7 +76,7 @@ impl Slab {
         for (index, word) in self.free[..blocks.div_ceil(64)].iter().enumerate() {
             word.store(u64::MAX >> (index * 64 + 64).saturating_sub(blocks), Relaxed);
         }
-        self.state.store(HELD, Relaxed);
+        self.state.store(LEASED, Relaxed);
     }
 
     #[inline]
@@ -86,7 +86,7 @@ impl Slab {
         Place { start: packed & !(UNIT - 1), class: packed % UNIT / SHARDS, shard: packed % SHARDS }
     }
 
-    /// For the holder.
+    /// For the lessee.
     pub(super) fn set_place(&self, place: Place) {
         // ORDERING: Relaxed. See `place`.
         self.place.store(place.start + place.class * SHARDS + place.shard, Relaxed);
@@ -99,10 +99,10 @@ impl Slab {
     }
 
     /// Takes up to `most` free blocks of one word, lowest first, and returns their bits. For the
-    /// holder, who then calls `finish_taking` before using any.
+    /// lessee, who then calls `finish_taking` before using any.
     #[inline]
     pub(super) fn take(&self, word: usize, most: usize) -> u64 {
-        // ORDERING: Relaxed. Only the holder clears bits, so those seen here stay set.
+        // ORDERING: Relaxed. Only the lessee clears bits, so those seen here stay set.
         let free = self.free[word].load(Relaxed);
         let taken = lowest_bits(free, most);
         if taken != 0 {
@@ -113,10 +113,10 @@ impl Slab {
         taken
     }
 
-    /// Counts the blocks that the holder took, and lets go of the slab unless `keep` is set.
+    /// Counts the blocks that the lessee took, and lets go of the slab unless `keep` is set.
     #[inline]
     pub(super) fn finish_taking(&self, class: &Class, taken: usize, keep: bool) -> Duty {
-        let released = if keep { 0 } else { HELD };
+        let released = if keep { 0 } else { LEASED };
         self.change_state(class, |state| state + taken as u32 - released)
     }
 
@@ -143,7 +143,7 @@ impl Slab {
                 _ => (changed, Duty::None),
             };
             // ORDERING: AcqRel pairs with itself and with the Acquires below. Whoever empties,
-            // lists or next holds the slab comes after every earlier giver and holder.
+            // lists or next leases the slab comes after every earlier giver and lessee.
             match self.state.compare_exchange_weak(state, next, AcqRel, Relaxed) {
                 Ok(_) => return duty,
                 Err(now) => state = now,
@@ -151,26 +151,26 @@ impl Slab {
         }
     }
 
-    /// Holds a slab that the caller took off a stack. `false` if it is dead: the record is then
+    /// Leases a slab that the caller took off a stack. `false` if it is dead: the record is then
     /// the caller's to reuse.
     #[inline]
-    pub(super) fn hold(&self) -> bool {
-        let held = |state: u32| (state & OUT != 0).then_some(state ^ (LISTED | HELD));
+    pub(super) fn lease(&self) -> bool {
+        let leased = |state: u32| (state & OUT != 0).then_some(state ^ (LISTED | LEASED));
         // ORDERING: Acquire pairs with the AcqRel in `change_state`, so a dead record is reused
         // only after its last giver's accesses. A live one was handed over by the stack.
-        self.state.fetch_update(Relaxed, Acquire, held).is_ok()
+        self.state.fetch_update(Relaxed, Acquire, leased).is_ok()
     }
 
     /// Whether a slab that the caller took off a stack is dead.
     pub(super) fn is_dead(&self) -> bool {
-        // ORDERING: Acquire, as in `hold`.
+        // ORDERING: Acquire, as in `lease`.
         self.state.load(Acquire) & OUT == 0
     }
 
     /// Marks a slab as listed if it is nobody's and has even one free block. The caller pushes it.
     pub(super) fn list_if_any_free(&self) -> bool {
         // The record may be reused at any moment, and the class be stale. At worst a full slab is
-        // listed, and its next holder finds nothing.
+        // listed, and its next lessee finds nothing.
         let blocks = u32::from(CLASSES[self.place().class].blocks);
         let listed = |state: u32| (1..blocks).contains(&state).then_some(state | LISTED);
         // ORDERING: Acquire pairs with the AcqRel in `change_state`, so the caller reads the place

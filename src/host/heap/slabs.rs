@@ -7,19 +7,19 @@
 use super::page_map::PageMap;
 use super::slab::{Duty, Place, Slab};
 use crate::host::geometry::{CLASS_COUNT, CLASSES, FIRST_SLAB_RECORDS, SHARDS, UNIT};
-use crate::records::{Arena, Id, Stack};
+use crate::records::{Arena, Id, IdStack};
 use crate::source::{AllocError, Source};
 use crate::sys::sync::{array_of, const_fn};
 use crossbeam_utils::CachePadded;
 
-/// A slab that the caller holds.
+/// A slab that the caller leases.
 #[derive(Clone, Copy)]
-pub(super) struct Held<'a> {
+pub(super) struct Leased<'a> {
     pub(super) id: Id,
     slab: &'a Slab,
 }
 
-impl Held<'_> {
+impl Leased<'_> {
     pub(super) fn start(self) -> usize {
         self.slab.place().start
     }
@@ -27,8 +27,8 @@ impl Held<'_> {
 
 struct Shard {
     /// By class: slabs with free blocks, and slabs that have died since they were listed.
-    listed: [Stack; CLASS_COUNT],
-    unused_records: Stack,
+    listed: [IdStack; CLASS_COUNT],
+    unused_records: IdStack,
 }
 
 pub(super) struct Slabs {
@@ -49,47 +49,47 @@ impl Slabs {
                 records: Arena::new(FIRST_SLAB_RECORDS),
                 map: PageMap::new(),
                 shards: array_of!(CachePadded::new(Shard {
-                    listed: array_of!(Stack::new()),
-                    unused_records: Stack::new(),
+                    listed: array_of!(IdStack::new()),
+                    unused_records: IdStack::new(),
                 })),
             }
         }
     }
 
     /// The slab that a cache has kept as `id`, if that is not zero.
-    pub(super) fn kept(&self, id: Id) -> Option<Held<'_>> {
-        self.records.get(id).map(|slab| Held { id, slab })
+    pub(super) fn kept(&self, id: Id) -> Option<Leased<'_>> {
+        self.records.get(id).map(|slab| Leased { id, slab })
     }
 
-    /// Holds a slab from the list of the shard `own`.
+    /// Leases a slab from the list of the shard `own`.
     #[inline]
-    pub(super) fn hold_listed(&self, class: usize, own: usize) -> Option<Held<'_>> {
+    pub(super) fn lease_listed(&self, class: usize, own: usize) -> Option<Leased<'_>> {
         let shard = &self.shards[own];
         loop {
             let (id, slab) = shard.listed[class].pop(&self.records)?;
-            if slab.hold() {
+            if slab.lease() {
                 debug_assert_eq!(slab.place().class, class);
-                return Some(Held { id, slab });
+                return Some(Leased { id, slab });
             }
             shard.unused_records.push(id, slab);
         }
     }
 
-    /// Holds a slab from another shard's list, and makes `own` its shard.
-    pub(super) fn hold_foreign(&self, class: usize, own: usize) -> Option<Held<'_>> {
-        let held = shards_from(own).skip(1).find_map(|shard| self.hold_listed(class, shard))?;
-        held.slab.set_place(Place { shard: own, ..held.slab.place() });
-        Some(held)
+    /// Leases a slab from another shard's list, and makes `own` its shard.
+    pub(super) fn lease_foreign(&self, class: usize, own: usize) -> Option<Leased<'_>> {
+        let leased = shards_from(own).skip(1).find_map(|shard| self.lease_listed(class, shard))?;
+        leased.slab.set_place(Place { shard: own, ..leased.slab.place() });
+        Some(leased)
     }
 
     /// Makes a slab of the memory at `start`, which has the size and alignment for `class`.
-    pub(super) fn hold_new(
+    pub(super) fn lease_new(
         &self,
         start: usize,
         class: usize,
         shard: usize,
         source: &impl Source,
-    ) -> Result<Held<'_>, AllocError> {
+    ) -> Result<Leased<'_>, AllocError> {
         let (id, slab) = self.unused_record(shard, source)?;
         if let Err(error) = self.map.set(start..start + (UNIT << CLASSES[class].order), id, source)
         {
@@ -97,7 +97,7 @@ impl Slabs {
             return Err(error);
         }
         slab.start(Place { start, class, shard });
-        Ok(Held { id, slab })
+        Ok(Leased { id, slab })
     }
 
     fn unused_record(&self, own: usize, source: &impl Source) -> Result<(Id, &Slab), AllocError> {
@@ -129,26 +129,26 @@ impl Slabs {
     }
 
     /// Takes up to `most` blocks in order of address, and passes each run of neighbours to `found`
-    /// as its start and length. The slab stays held if `keep` is set and it had enough. Returns how many it took, and the slab if so.
+    /// as its start and length. The slab stays leased if `keep` is set and it had enough. Returns how many it took, and the slab if so.
     ///
     /// A slab that turns out to be empty, as when `most` is zero, goes to `emptied`.
     #[inline]
     pub(super) fn take<'a>(
         &self,
-        held: Held<'a>,
+        leased: Leased<'a>,
         most: usize,
         keep: bool,
         mut found: impl FnMut(usize, usize),
         emptied: &mut impl FnMut(usize, usize),
-    ) -> (usize, Option<Held<'a>>) {
-        let place = held.slab.place();
+    ) -> (usize, Option<Leased<'a>>) {
+        let place = leased.slab.place();
         let class = &CLASSES[place.class];
         let (size, mut taken) = (class.size as usize, 0);
         for word in 0..usize::from(class.blocks).div_ceil(64) {
             if taken == most {
                 break;
             }
-            let mut bits = held.slab.take(word, most - taken);
+            let mut bits = leased.slab.take(word, most - taken);
             let first = place.start + word * 64 * size;
             while bits != 0 {
                 let run_start = bits.trailing_zeros() as usize;
@@ -159,9 +159,9 @@ impl Slabs {
             }
         }
         let keep = keep && taken == most;
-        let duty = held.slab.finish_taking(class, taken, keep);
-        self.discharge(duty, held.id, held.slab, place, emptied);
-        (taken, keep.then_some(held))
+        let duty = leased.slab.finish_taking(class, taken, keep);
+        self.discharge(duty, leased.id, leased.slab, place, emptied);
+        (taken, keep.then_some(leased))
     }
 
     /// Frees `count` blocks of `class`, whose addresses `block` gives. Neighbours in a slab share
@@ -230,7 +230,7 @@ impl Slabs {
 
     /// Lists the slabs of `class` that have too few free blocks to be listed otherwise. It looks
     /// at every slab, so it is the last resort before a wait.
-    pub(super) fn list_scraps(&self, class: usize) {
+    pub(super) fn list_nearly_full(&self, class: usize) {
         for (id, slab) in self.records.iter() {
             if slab.place().class == class && slab.list_if_any_free() {
                 let place = slab.place();

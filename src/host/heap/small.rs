@@ -1,8 +1,8 @@
 //! The slow paths of small blocks: refilling an empty bin, and flushing a full one.
 
 use super::bins::class_of;
-use super::cache::{Owned, Stock};
-use super::slabs::Held;
+use super::cache::{Owned, Stash};
+use super::slabs::Leased;
 use super::spares::slab_request;
 use super::{Heap, Victims};
 use crate::host::geometry::{CLASS_COUNT, CLASSES, TINY_CLASSES, UNIT};
@@ -20,21 +20,21 @@ impl<B: Source<Space = Host>> Heap<B> {
     ) -> Result<usize, Refusal> {
         let attempt = || {
             let from_cache =
-                own.and_then(|own| own.with_stock(|stock| self.refill(own, stock, class)));
+                own.and_then(|own| own.with_stash(|stash| self.refill(own, stash, class)));
             from_cache.unwrap_or_else(|| self.take_one(own, class))
         };
         let reclaim = || {
             self.reclaim(own, Victims::All);
-            self.slabs.list_scraps(class);
+            self.slabs.list_nearly_full(class);
         };
-        let block = self.stack.persist(CLASSES[class].size as usize, attempt, reclaim)?;
+        let block = self.layers.persist(CLASSES[class].size as usize, attempt, reclaim)?;
         own.inspect(|&own| self.publish_if_due(own));
         Ok(block)
     }
 
     /// Fills the bin if it is empty, and pops it.
     #[inline]
-    fn refill(&self, own: Owned<'_>, stock: &mut Stock, class: usize) -> Result<usize, AllocError> {
+    fn refill(&self, own: Owned<'_>, stash: &mut Stash, class: usize) -> Result<usize, AllocError> {
         let (bins, shape, shard) = (&own.0.bins, &CLASSES[class], own.0.shard());
         own.add_other_allocations(bins.carry_allocations(class));
         let filled = bins.filled(class);
@@ -43,17 +43,17 @@ impl<B: Source<Space = Host>> Heap<B> {
             let end = filled.start + shape.batch();
             let mut next = end;
             while next != filled.start {
-                let kept = self.slabs.kept(core::mem::take(&mut stock.slabs[class]));
-                let held = match kept.or_else(|| self.slabs.hold_listed(class, shard)) {
-                    Some(held) => held,
-                    None if next == end => self.hold_another(stock, class, shard)?,
+                let kept = self.slabs.kept(core::mem::take(&mut stash.slabs[class]));
+                let leased = match kept.or_else(|| self.slabs.lease_listed(class, shard)) {
+                    Some(leased) => leased,
+                    None if next == end => self.lease_another(stash, class, shard)?,
                     None => break,
                 };
                 if class < TINY_CLASSES {
-                    homes::set(held.start(), Some(own.0.home()));
+                    homes::set(leased.start(), Some(own.0.home()));
                 }
                 let (_, kept) = self.slabs.take(
-                    held,
+                    leased,
                     next - filled.start,
                     shape.keeps_slab,
                     |first, count| {
@@ -63,9 +63,9 @@ impl<B: Source<Space = Host>> Heap<B> {
                         unsafe { bins.write_run(next..next + count, first, shape.size as usize) };
                     },
                     // SAFETY: a slab that has emptied is ours to dispose of.
-                    &mut |start, order| unsafe { stock.spares.push(start, order, &self.stack) },
+                    &mut |start, order| unsafe { stash.spares.push(start, order, &self.layers) },
                 );
-                stock.slabs[class] = kept.map_or(0, |held| held.id);
+                stash.slabs[class] = kept.map_or(0, |leased| leased.id);
             }
             // SAFETY: this is the owner with the claim, and those slots were just written.
             unsafe { bins.keep_only(class, next..end) };
@@ -77,36 +77,41 @@ impl<B: Source<Space = Host>> Heap<B> {
 
     /// A slab when the thread's own list has none. Its own empty ones come before other threads'
     /// partly used ones, which they may still be working in.
-    fn hold_another(
+    fn lease_another(
         &self,
-        stock: &mut Stock,
+        stash: &mut Stash,
         class: usize,
         shard: usize,
-    ) -> Result<Held<'_>, AllocError> {
+    ) -> Result<Leased<'_>, AllocError> {
         let order = CLASSES[class].order.into();
-        let start = match stock.spares.pop(order) {
+        let start = match stash.spares.pop(order) {
             Some(start) => start,
-            None => match self.slabs.hold_foreign(class, shard) {
-                Some(held) => return Ok(held),
-                None => stock.spares.restock(order, self.allows_dense(0), &self.stack)?,
+            None => match self.slabs.lease_foreign(class, shard) {
+                Some(leased) => return Ok(leased),
+                None => stash.spares.restock(order, self.allows_dense(0), &self.layers)?,
             },
         };
-        self.hold_new(start, class, shard)
+        self.lease_new(start, class, shard)
     }
 
-    fn hold_new(&self, start: usize, class: usize, shard: usize) -> Result<Held<'_>, AllocError> {
+    fn lease_new(
+        &self,
+        start: usize,
+        class: usize,
+        shard: usize,
+    ) -> Result<Leased<'_>, AllocError> {
         #[cfg(feature = "checked")]
         // SAFETY: the memory is for this slab, and nobody else has it yet.
         unsafe {
-            crate::host::watch::checked::seal_slab(start, class);
+            crate::host::hooks::seal_slab(start, class);
         }
         if class >= TINY_CLASSES {
             (0..1 << CLASSES[class].order).for_each(|unit| homes::set(start + unit * UNIT, None));
         }
-        let held =
-            self.with_room_for_records(|| self.slabs.hold_new(start, class, shard, self.limited()));
+        let leased = self
+            .with_room_for_records(|| self.slabs.lease_new(start, class, shard, self.limited()));
         // SAFETY: the memory did not become a slab, so it is still ours.
-        held.inspect_err(|_| unsafe { self.release_slab(start, CLASSES[class].order.into()) })
+        leased.inspect_err(|_| unsafe { self.release_slab(start, CLASSES[class].order.into()) })
     }
 
     /// One block for a thread that has no cache, or whose cache a thief has.
@@ -119,17 +124,17 @@ impl<B: Source<Space = Host>> Heap<B> {
                 self.count_directly(own, 0, CLASSES[class].size as usize);
                 return Ok(block);
             }
-            let listed = self.slabs.hold_listed(class, shard);
-            let held = match listed.or_else(|| self.slabs.hold_foreign(class, shard)) {
-                Some(held) => held,
+            let listed = self.slabs.lease_listed(class, shard);
+            let leased = match listed.or_else(|| self.slabs.lease_foreign(class, shard)) {
+                Some(leased) => leased,
                 None => {
                     let request = slab_request(CLASSES[class].order.into(), false);
-                    self.hold_new(self.buffered().allocate(request)?.addr.get(), class, shard)?
+                    self.lease_new(self.buffered().allocate(request)?.addr.get(), class, shard)?
                 }
             };
             // SAFETY: a slab that has emptied is ours to dispose of.
             let mut emptied = |start, order| unsafe { self.release_slab(start, order) };
-            self.slabs.take(held, 1, false, |block, _| taken = Some(block), &mut emptied);
+            self.slabs.take(leased, 1, false, |block, _| taken = Some(block), &mut emptied);
         }
     }
 
@@ -142,11 +147,11 @@ impl<B: Source<Space = Host>> Heap<B> {
     pub(crate) unsafe fn release_small(&self, own: Option<Owned<'_>>, bin: usize, block: usize) {
         let class = class_of(bin);
         let cached = own.and_then(|own| {
-            own.with_stock(|stock| {
+            own.with_stash(|stash| {
                 let filled = own.0.bins.filled(bin).len();
                 if filled == usize::from(CLASSES[class].cached) {
                     let count = if bin < CLASS_COUNT { CLASSES[class].batch() } else { filled };
-                    self.flush(own, stock, bin, count);
+                    self.flush(own, stash, bin, count);
                 }
                 // SAFETY: `filled` has checked the bin's number, and the caller gives the block up.
                 unsafe { own.push(bin, block) }
@@ -163,16 +168,16 @@ impl<B: Source<Space = Host>> Heap<B> {
         own.inspect(|&own| self.publish_if_due(own));
     }
 
-    /// Gives the `count` oldest blocks of a bin back to their slabs. `stock` stands for the claim.
+    /// Gives the `count` oldest blocks of a bin back to their slabs. `stash` stands for the claim.
     #[inline]
-    pub(super) fn flush(&self, own: Owned<'_>, stock: &mut Stock, bin: usize, count: usize) {
+    pub(super) fn flush(&self, own: Owned<'_>, stash: &mut Stash, bin: usize, count: usize) {
         let (bins, class) = (&own.0.bins, class_of(bin));
         let filled = bins.filled(bin);
         let count = count.min(filled.len());
         // SAFETY: this is the owner with the claim, so the slots are its own, and their blocks are
         // free and of this class. They leave the bin before anything else can look at it.
         unsafe {
-            let mut emptied = |start, order| stock.spares.push(start, order, &self.stack);
+            let mut emptied = |start, order| stash.spares.push(start, order, &self.layers);
             self.slabs.give(class, count, |index| bins.read(filled.start + index), &mut emptied);
             bins.keep_only(bin, filled.start + count..filled.end);
         }
@@ -180,16 +185,16 @@ impl<B: Source<Space = Host>> Heap<B> {
     }
 
     /// Lets go of every kept slab, and releases every empty one and every large block.
-    pub(super) fn empty_stock(&self, stock: &mut Stock) {
+    pub(super) fn empty_stash(&self, stash: &mut Stash) {
         // SAFETY: a slab that has emptied is ours to dispose of.
-        let mut emptied = |start, order| unsafe { stock.spares.push(start, order, &self.stack) };
-        for id in &mut stock.slabs {
-            if let Some(held) = self.slabs.kept(core::mem::take(id)) {
-                self.slabs.take(held, 0, false, |_, _| (), &mut emptied);
+        let mut emptied = |start, order| unsafe { stash.spares.push(start, order, &self.layers) };
+        for id in &mut stash.slabs {
+            if let Some(leased) = self.slabs.kept(core::mem::take(id)) {
+                self.slabs.take(leased, 0, false, |_, _| (), &mut emptied);
             }
         }
-        stock.spares.release_all(&self.stack);
-        stock.recent.release_all(&self.stack);
+        stash.spares.release_all(&self.layers);
+        stash.recent.release_all(&self.layers);
     }
 
     /// # Safety
@@ -198,6 +203,6 @@ impl<B: Source<Space = Host>> Heap<B> {
     unsafe fn release_slab(&self, start: usize, order: usize) {
         // SAFETY: every slab is a block of this size from the buffer.
         unsafe { self.buffered().release(Block::new(Addr::new(start), UNIT << order)) };
-        self.stack.wake_waiters();
+        self.layers.wake_waiters();
     }
 }

@@ -1,6 +1,6 @@
 //! Empty slabs that a thread keeps, so that it seldom takes the lock of the buffer.
 
-use super::Stack;
+use super::Layers;
 use crate::host::geometry::{ORDERS, SPARE_BYTES, UNIT, slab_align};
 use crate::source::{AllocError, Host, Request, Source};
 
@@ -34,11 +34,11 @@ impl Spares {
         &mut self,
         order: usize,
         dense: bool,
-        stack: &Stack<B>,
+        layers: &Layers<B>,
     ) -> Result<usize, AllocError> {
         let batch = (2 * self.last_batch[order]).min((MOST / 2) >> order).max(1);
         self.last_batch[order] = batch;
-        let run = stack.inner().inner().allocate_run(slab_request(order, dense), batch)?;
+        let run = layers.inner().inner().allocate_run(slab_request(order, dense), batch)?;
         let size = UNIT << order;
         self.counts[order] = run.size / size - 1;
         for (index, start) in self.starts[order][..self.counts[order]].iter_mut().enumerate() {
@@ -49,25 +49,25 @@ impl Spares {
 
     /// # Safety
     ///
-    /// `start` is an empty slab of this order from `stack`, which the caller gives up.
+    /// `start` is an empty slab of this order from `layers`, which the caller gives up.
     pub(super) unsafe fn push<B: Source<Space = Host>>(
         &mut self,
         start: usize,
         order: usize,
-        stack: &Stack<B>,
+        layers: &Layers<B>,
     ) {
         if self.counts[order] == MOST >> order {
-            self.release_oldest(order, self.counts[order].div_ceil(2), stack);
+            self.release_oldest(order, self.counts[order].div_ceil(2), layers);
         }
         self.starts[order][self.counts[order]] = start;
         self.counts[order] += 1;
     }
 
-    pub(super) fn release_all<B: Source<Space = Host>>(&mut self, stack: &Stack<B>) {
+    pub(super) fn release_all<B: Source<Space = Host>>(&mut self, layers: &Layers<B>) {
         for order in 0..ORDERS {
             self.last_batch[order] = 0;
             if self.counts[order] != 0 {
-                self.release_oldest(order, self.counts[order], stack);
+                self.release_oldest(order, self.counts[order], layers);
             }
         }
     }
@@ -76,14 +76,14 @@ impl Spares {
         &mut self,
         order: usize,
         count: usize,
-        stack: &Stack<B>,
+        layers: &Layers<B>,
     ) {
         let starts = &mut self.starts[order][..self.counts[order]];
         // SAFETY: every spare is an unused block of this size from the buffer, and these leave
         // the list just below.
-        unsafe { stack.inner().inner().release_all(&mut starts[..count], UNIT << order) };
+        unsafe { layers.inner().inner().release_all(&mut starts[..count], UNIT << order) };
         starts.copy_within(count.., 0);
         self.counts[order] -= count;
-        stack.wake_waiters();
+        layers.wake_waiters();
     }
 }

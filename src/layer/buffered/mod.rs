@@ -24,10 +24,10 @@ mod tree;
 
 pub use plan::{DivisionPlan, PlanError};
 
-use super::locked::{Guard, Locked};
 use crate::source::{Addr, AllocError, Block, Request, Source, Usage};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicUsize, const_fn};
+use crate::sys::{Guard, Locked};
 use book::Book;
 
 /// Takes large segments from the inner source, and serves requests from them by best fit.
@@ -139,14 +139,14 @@ impl<S: Source> Buffered<S> {
         size.ok_or(AllocError::TooLarge { requested: request.size(), most: MOST })
     }
 
-    pub(crate) fn hold_for_fork(&self) {
-        self.sweeping.hold_for_fork();
-        self.book.hold_for_fork();
+    pub(crate) fn lock_for_fork(&self) {
+        self.sweeping.lock_for_fork();
+        self.book.lock_for_fork();
     }
 
-    pub(crate) fn release_after_fork(&self) {
-        self.book.release_after_fork();
-        self.sweeping.release_after_fork();
+    pub(crate) fn unlock_after_fork(&self) {
+        self.book.unlock_after_fork();
+        self.sweeping.unlock_after_fork();
     }
 }
 

@@ -4,9 +4,9 @@ use super::Buffered;
 use super::book::Book;
 use super::segment::Segment;
 use super::tree::NodeId;
-use crate::layer::locked::Guard;
 use crate::records::new_table;
 use crate::source::{Addr, AllocError, Block, Paging, Request, Source};
+use crate::sys::Guard;
 use core::ops::Range;
 
 /// Past this many segments, a growing block gets its own only if it is very large. Each segment

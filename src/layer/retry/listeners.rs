@@ -3,8 +3,8 @@
 //! Telling takes no memory and no lock, so an allocation can do it. The list is never locked
 //! while a listener runs, so a listener may add or remove listeners.
 
-use crate::layer::Locked;
 use crate::sys;
+use crate::sys::Locked;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicBool, AtomicU32, AtomicUsize, Futex};
 use core::cell::Cell;
@@ -77,12 +77,12 @@ impl Listeners {
         }
     }
 
-    pub(super) fn hold_for_fork(&self) {
-        self.0.get().inspect(|hub| hub.list.hold_for_fork());
+    pub(super) fn lock_for_fork(&self) {
+        self.0.get().inspect(|hub| hub.list.lock_for_fork());
     }
 
-    pub(super) fn release_after_fork(&self) {
-        self.0.get().inspect(|hub| hub.list.release_after_fork());
+    pub(super) fn unlock_after_fork(&self) {
+        self.0.get().inspect(|hub| hub.list.unlock_after_fork());
     }
 }
 
@@ -127,8 +127,9 @@ impl Hub {
         }
         let hub = Arc::into_raw(Arc::clone(self));
         // SAFETY: a `Hub` is shareable, and `run` takes over the reference.
-        if !unsafe { sys::spawn(c"millpond-listen", sys::Stack::Full, run, hub.cast_mut().cast()) }
-        {
+        if !unsafe {
+            sys::spawn(c"millpond-listen", sys::StackSize::Full, run, hub.cast_mut().cast())
+        } {
             // SAFETY: no thread took the reference. It is not the last, so nothing is freed.
             drop(unsafe { Arc::from_raw(hub) });
             self.running_in.store(0, Relaxed);

@@ -142,16 +142,16 @@ impl<S> Retry<S> {
         }
     }
 
-    pub(crate) fn hold_for_fork(&self) {
-        self.listeners.hold_for_fork();
+    pub(crate) fn lock_for_fork(&self) {
+        self.listeners.lock_for_fork();
     }
 
-    pub(crate) fn release_after_fork(&self, in_child: bool) {
+    pub(crate) fn unlock_after_fork(&self, in_child: bool) {
         if in_child {
             self.waiters.store(0, Relaxed);
             self.waiting_bytes.store(0, Relaxed);
         }
-        self.listeners.release_after_fork();
+        self.listeners.unlock_after_fork();
     }
 }
 

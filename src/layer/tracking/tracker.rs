@@ -11,7 +11,7 @@
 //! Blocking. One lock is what makes the peak and the order of events exact.
 
 use super::books::{Books, Event, TrackedBlock, TrackedTotals};
-use crate::layer::Locked;
+use crate::sys::Locked;
 use crate::sys::Table;
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicBool, const_fn};
@@ -143,12 +143,12 @@ impl Tracker {
         Resize { tracker: self, lifted: lifted.flatten() }
     }
 
-    pub(crate) fn hold_for_fork(&self) {
-        self.state.hold_for_fork();
+    pub(crate) fn lock_for_fork(&self) {
+        self.state.lock_for_fork();
     }
 
-    pub(crate) fn release_after_fork(&self) {
-        self.state.release_after_fork();
+    pub(crate) fn unlock_after_fork(&self) {
+        self.state.unlock_after_fork();
     }
 }
 

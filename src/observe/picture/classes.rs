@@ -1,8 +1,7 @@
 //! The host's bytes in use and held, by size class.
 
 use super::WIDTH;
-use crate::HostReport;
-use crate::host::RowSize;
+use crate::host::{HostReport, RowSize};
 use crate::stats::Bytes;
 use core::cmp::Reverse;
 use core::fmt::{self, Formatter};

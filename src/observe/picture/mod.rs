@@ -7,10 +7,9 @@ mod over_time;
 #[cfg(feature = "cuda")]
 mod segments;
 
-use super::timeline::Points;
-use crate::host::history::TIMELINE;
-use crate::stats::Bytes;
-use crate::{HostHeap, HostReport, Stats};
+use crate::accounts::Points;
+use crate::host::{self, HostReport, TIMELINE};
+use crate::stats::{Bytes, Stats};
 use core::fmt::{self, Display, Formatter, Write};
 use std::io;
 use std::path::Path;
@@ -21,12 +20,12 @@ const WIDTH: f64 = 1000.0;
 /// A self-contained HTML page of the host heap and every device heap: use over time against the
 /// limit, use by size class, the profile's flame graph, and each device's segments.
 pub fn picture() -> String {
-    Page::with(HostHeap.report()).to_string()
+    Page::with(host::report()).to_string()
 }
 
 /// Writes [`picture`] to a file.
 pub fn write_picture(path: impl AsRef<Path>) -> io::Result<()> {
-    super::replace_file(path.as_ref(), picture().as_bytes())
+    super::files::replace_file(path.as_ref(), picture().as_bytes())
 }
 
 /// Outside text, such as a tag or a symbol, made safe for an element or an attribute.
@@ -69,7 +68,7 @@ impl Display for Page {
         #[cfg(feature = "cuda")]
         {
             let mut result = Ok(());
-            crate::DeviceHeap::for_each(|name, heap| {
+            crate::device::DeviceHeap::for_each(|name, heap| {
                 result = result.and_then(|()| {
                     let (survey, points) = (heap.survey(), heap.timeline());
                     write!(f, "<h2>Device {name}</h2>")?;

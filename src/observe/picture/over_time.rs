@@ -1,7 +1,7 @@
 //! Bytes in use and held over time, against the limit.
 
 use super::WIDTH;
-use crate::observe::timeline::Point;
+use crate::accounts::Point;
 use crate::stats::Bytes;
 use core::fmt::{self, Formatter};
 

@@ -1,7 +1,7 @@
 //! Threads and waits. A wait polls, since std's locks allocate on some systems.
 
 use super::process::{now, sleep};
-use crate::sys::Stack;
+use crate::sys::StackSize;
 use core::ffi::{CStr, c_void};
 use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
@@ -52,7 +52,7 @@ impl ExitHook {
 /// It must be sound to call `run(argument)` on another thread.
 pub(crate) unsafe fn spawn(
     name: &'static CStr,
-    stack: Stack,
+    stack: StackSize,
     run: extern "C" fn(*mut c_void) -> *mut c_void,
     argument: *mut c_void,
 ) -> bool {

@@ -1,7 +1,7 @@
 //! Starting threads, and hearing of their end.
 
 use super::{keeping_errno, kernel};
-use crate::sys::Stack;
+use crate::sys::StackSize;
 use core::ffi::{CStr, c_void};
 use core::{mem, ptr};
 
@@ -42,7 +42,7 @@ impl ExitHook {
 /// It must be sound to call `run(argument)` on another thread.
 pub(crate) unsafe fn spawn(
     name: &'static CStr,
-    stack: Stack,
+    stack: StackSize,
     run: extern "C" fn(*mut c_void) -> *mut c_void,
     argument: *mut c_void,
 ) -> bool {

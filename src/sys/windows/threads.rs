@@ -1,7 +1,7 @@
 //! Starting, watching, fencing and parking threads.
 
 use super::{api, keeping_error};
-use crate::sys::{Stack, abort_with};
+use crate::sys::{StackSize, abort_with};
 use core::ffi::{CStr, c_void};
 use core::ptr;
 use core::sync::atomic::AtomicU32;
@@ -79,7 +79,7 @@ impl ExitHook {
 /// It must be sound to call `run(argument)` on another thread.
 pub(crate) unsafe fn spawn(
     _name: &'static CStr,
-    stack: Stack,
+    stack: StackSize,
     run: extern "C" fn(*mut c_void) -> *mut c_void,
     argument: *mut c_void,
 ) -> bool {

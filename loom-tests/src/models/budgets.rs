@@ -1,0 +1,3 @@
+//! Budgets: charges, admission and waiting.
+
+models![];

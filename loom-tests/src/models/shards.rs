@@ -1,0 +1,3 @@
+//! Shards of the buffer, and the large blocks that come from them.
+
+models![];

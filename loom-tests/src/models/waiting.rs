@@ -1,0 +1,3 @@
+//! The queue of requests that wait for memory.
+
+models![];

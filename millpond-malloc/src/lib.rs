@@ -1,0 +1,1 @@
+//! C's `malloc` from millpond's host heap.

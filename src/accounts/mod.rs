@@ -1,0 +1,8 @@
+//! What the heaps write to as they work, for the public faces to read. It knows no heap.
+
+#[cfg(feature = "profile")]
+pub(crate) mod samples;
+pub(crate) mod scopes;
+mod timeline;
+
+pub(crate) use timeline::{Point, Points, Timeline};

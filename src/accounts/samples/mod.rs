@@ -1,0 +1,159 @@
+//! The blocks that a free has to tell the profiler of, and the stacks behind the samples.
+//!
+//! # Invariants
+//!
+//! 1. Neither of a block's two counts is zero while `MARKED` has the block, so its
+//!    free leaves the fast path. A count that reaches its most stays there.
+//! 2. No stack is walked, and nothing is allocated, under a lock.
+//!
+//! # Progress
+//!
+//! Blocking, for the length of a table operation.
+
+pub(crate) mod call_stacks;
+pub(crate) mod strata;
+pub(crate) mod walk;
+
+use crate::records::{AddressMap, ShardedMap};
+use crate::sys::Locked;
+use crate::sys::Zeroable;
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicU8, AtomicU64};
+use crate::sys::unlikely;
+use call_stacks::{CallStackId, CallStacks};
+
+pub(crate) const DEFAULT_INTERVAL: u32 = 512 << 10;
+/// With the default interval, these stand for 512 GiB.
+const MOST_PER_SHARD: usize = 1 << 16;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Marked {
+    Sample {
+        run: u32,
+        stack: CallStackId,
+        size: usize,
+        blocks_meant: f64,
+    },
+    /// The profiler's own, from the system allocator.
+    Scratch,
+}
+
+/// A [`Marked`] as plain numbers. Run zero is scratch.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Entry {
+    pub(crate) run: u32,
+    pub(crate) stack: CallStackId,
+    pub(crate) size: usize,
+    pub(crate) blocks_meant: f64,
+}
+
+// SAFETY: every field is a number.
+unsafe impl Zeroable for Entry {}
+
+impl From<Entry> for Marked {
+    fn from(Entry { run, stack, size, blocks_meant }: Entry) -> Self {
+        if run == 0 { Self::Scratch } else { Self::Sample { run, stack, size, blocks_meant } }
+    }
+}
+
+static MARKED: ShardedMap<Entry> = ShardedMap::new();
+/// Counts of marked blocks by page, wrapping at 4 GiB. Written under the lock of the page's shard.
+// ORDERING: Relaxed throughout. Whoever frees a block comes after the call that marked it.
+static BY_PAGE: [AtomicU8; 1 << 20] = [const { AtomicU8::new(0) }; _];
+/// The same by place within one page of each shard, which clears most of a sample's neighbours.
+static BY_OFFSET: [AtomicU8; 16 * 512] = [const { AtomicU8::new(0) }; _];
+static CALL_STACKS: Locked<CallStacks> = Locked::new(CallStacks::new(0, 0));
+/// The run's number above its interval, or zero while sampling is off. Written under `CALL_STACKS`.
+// ORDERING: Relaxed throughout. A stale value takes or misses one sample.
+static RUN: AtomicU64 = AtomicU64::new(0);
+
+#[inline(always)]
+fn counts_of(addr: usize) -> [&'static AtomicU8; 2] {
+    [&BY_PAGE[addr as u32 as usize >> 12], &BY_OFFSET[addr / 8 % BY_OFFSET.len()]]
+}
+
+/// `false` if the block is certainly neither sampled nor scratch.
+#[inline(always)]
+pub(crate) fn is_marked(addr: usize) -> bool {
+    let [by_page, by_offset] = counts_of(addr);
+    by_page.load(Relaxed) != 0 && unlikely(by_offset).load(Relaxed) != 0
+}
+
+/// The number of the run and its interval in bytes, while sampling is on.
+pub(crate) fn current_run() -> Option<(u32, usize)> {
+    let run = RUN.load(Relaxed);
+    (run != 0).then_some(((run >> 32) as u32, run as u32 as usize))
+}
+
+pub(crate) fn start(interval: u32) {
+    let mut stacks = CALL_STACKS.lock();
+    *stacks = CallStacks::new(stacks.run % u32::MAX + 1, interval);
+    RUN.store(u64::from(stacks.run) << 32 | u64::from(interval), Relaxed);
+}
+
+pub(crate) fn stop() {
+    let _stacks = CALL_STACKS.lock();
+    RUN.store(0, Relaxed);
+}
+
+/// Records a block that the calling thread was just granted, which stands for `blocks_meant`.
+pub(crate) fn add(addr: usize, size: usize, blocks_meant: f64) {
+    walk::with_stack(|frames| {
+        let mut stacks = CALL_STACKS.lock();
+        let (run, stack) = (stacks.run, stacks.count(frames, size, blocks_meant));
+        let has_room = MARKED.lock(addr).len() < MOST_PER_SHARD;
+        if !(has_room && put(addr, Marked::Sample { run, stack, size, blocks_meant })) {
+            stacks.dropped += 1;
+        }
+    });
+}
+
+/// `false` if the OS has no memory for the entry.
+pub(crate) fn put(addr: usize, marked: Marked) -> bool {
+    let entry = match marked {
+        Marked::Sample { run, stack, size, blocks_meant } => {
+            Entry { run, stack, size, blocks_meant }
+        }
+        Marked::Scratch => Entry::default(),
+    };
+    let mut shard = MARKED.lock(addr);
+    let is_in = shard.insert(addr, entry);
+    for count in counts_of(addr) {
+        count.store(count.load(Relaxed).saturating_add(is_in.into()), Relaxed);
+    }
+    is_in
+}
+
+pub(crate) fn get(addr: usize) -> Option<Marked> {
+    MARKED.lock(addr).get(addr).map(Marked::from)
+}
+
+#[inline]
+pub(crate) fn take(addr: usize) -> Option<Marked> {
+    let mut shard = is_marked(addr).then(|| MARKED.lock(addr))?;
+    let entry = shard.remove(addr)?;
+    for count in counts_of(addr).into_iter().filter(|count| count.load(Relaxed) != u8::MAX) {
+        count.store(count.load(Relaxed) - 1, Relaxed);
+    }
+    Some(entry.into())
+}
+
+/// A copy of the stacks, and of each shard. `None` if the OS has no memory for them.
+pub(crate) fn copy() -> Option<(CallStacks, [AddressMap<Entry>; 16])> {
+    let stacks = CALL_STACKS.lock();
+    let mut copies = [const { AddressMap::new() }; _];
+    for (copy, shard) in copies.iter_mut().zip(MARKED.each()) {
+        *copy = shard.try_clone()?;
+    }
+    Some((stacks.try_clone()?, copies))
+}
+
+pub(crate) fn lock_for_fork() {
+    CALL_STACKS.lock_for_fork();
+    MARKED.lock_for_fork();
+}
+
+pub(crate) fn unlock_after_fork() {
+    MARKED.unlock_after_fork();
+    CALL_STACKS.unlock_after_fork();
+}

@@ -1,0 +1,61 @@
+//! Walking the calling thread's stack.
+
+#[cfg(all(target_os = "linux", target_arch = "x86_64", target_pointer_width = "64", not(miri)))]
+mod shortcut;
+
+use super::call_stacks::MOST_FRAMES;
+use core::cell::Cell;
+
+std::thread_local! {
+    static IS_WALKING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Calls `record` with the innermost return addresses, unless this thread is in a walk already.
+#[inline(never)]
+pub(crate) fn with_stack(record: impl FnOnce(&[usize])) {
+    if IS_WALKING.replace(true) {
+        return;
+    }
+    let mut frames = [0; MOST_FRAMES];
+    #[cfg(all(
+        target_os = "linux",
+        target_arch = "x86_64",
+        target_pointer_width = "64",
+        not(miri)
+    ))]
+    let depth = shortcut::walk(&mut frames);
+    #[cfg(not(all(
+        target_os = "linux",
+        target_arch = "x86_64",
+        target_pointer_width = "64",
+        not(miri)
+    )))]
+    let depth = unwind(&mut frames, |_, _| ());
+    record(&frames[..depth]);
+    IS_WALKING.set(false);
+}
+
+/// Fills `frames` through the system's unwinder, and returns how many there are. `visit` gets each
+/// frame's address and stack pointer.
+#[inline(always)]
+fn unwind(frames: &mut [usize], mut visit: impl FnMut(usize, usize)) -> usize {
+    let mut depth = 0;
+    let step = |frame: &backtrace::Frame| {
+        let address = frame.ip().addr();
+        if address != 0 {
+            visit(address, frame.sp().addr());
+            (frames[depth], depth) = (address, depth + 1);
+        }
+        address != 0 && depth < frames.len()
+    };
+    // 32-bit Windows unwinds through a library that only one thread may be in.
+    #[cfg(all(windows, target_pointer_width = "32"))]
+    backtrace::trace(step);
+    // SAFETY: every other unwinder is thread-safe. The crate's lock is not taken, because its
+    // holder may be waiting for memory that this thread would free.
+    #[cfg(not(all(windows, target_pointer_width = "32")))]
+    unsafe {
+        backtrace::trace_unsynchronized(step);
+    }
+    depth
+}

@@ -1,0 +1,84 @@
+//! The three calls as one trait, those who serve them, and the hooks that wrap those.
+//!
+//! A hook is a type around another [`Calls`], and does one thing. `global::shell` composes them.
+
+mod calls;
+#[cfg(feature = "checked")]
+mod checked;
+mod either;
+mod from_heap;
+mod from_system;
+#[cfg(feature = "profile")]
+pub(crate) mod sampled;
+mod scoped;
+#[cfg(feature = "profile")]
+pub(crate) mod scratch;
+mod tracked;
+
+pub(crate) use calls::{Calls, Contents, OnRefusal};
+#[cfg(feature = "checked")]
+pub(crate) use checked::{Checked, seal_slab};
+pub(crate) use either::Either;
+pub(crate) use from_heap::FromHeap;
+pub(crate) use from_system::FromSystem;
+pub(crate) use scoped::{Scoped, is_global, run_in_scope};
+pub(crate) use tracked::{TRACKER, Tracked};
+#[cfg(feature = "profile")]
+pub(crate) use {sampled::Sampled, scratch::Scratch};
+
+// Without its feature, a hook is whatever it wraps.
+#[cfg(not(feature = "checked"))]
+pub(crate) type Checked<C> = C;
+#[cfg(not(feature = "profile"))]
+pub(crate) type Sampled<C> = C;
+#[cfg(not(feature = "profile"))]
+pub(crate) type Scratch<C> = C;
+
+use super::switch;
+#[cfg(feature = "profile")]
+use crate::accounts::samples;
+use crate::settings::Settings;
+
+/// Turns on the hooks that the settings ask for. Part of the heap's start, so it does not allocate.
+pub(super) fn apply(settings: &Settings) {
+    if settings.tracking {
+        TRACKER.start();
+    }
+    if settings.profile.is_some() {
+        #[cfg(feature = "profile")]
+        sampled::start(samples::DEFAULT_INTERVAL);
+        #[cfg(not(feature = "profile"))]
+        crate::sys::print_error(format_args!(
+            "millpond: ignoring MILLPOND_PROFILE: the program was built without the feature `profile`"
+        ));
+    }
+}
+
+/// Whether the profiler may have to hear of this block's free.
+#[inline(always)]
+#[allow(unused_variables, reason = "without the feature no block is marked")]
+pub(crate) fn is_marked(block: *mut u8) -> bool {
+    #[cfg(feature = "profile")]
+    return samples::is_marked(block.addr());
+    #[cfg(not(feature = "profile"))]
+    false
+}
+
+/// Takes every lock, outermost first.
+pub(super) fn lock_for_fork() {
+    TRACKER.lock_for_fork();
+    #[cfg(feature = "profile")]
+    samples::lock_for_fork();
+    switch::GATE_CLOSERS.lock_for_fork();
+    #[cfg(feature = "checked")]
+    checked::LIVE.lock_for_fork();
+}
+
+pub(super) fn unlock_after_fork() {
+    #[cfg(feature = "checked")]
+    checked::LIVE.unlock_after_fork();
+    switch::GATE_CLOSERS.unlock_after_fork();
+    #[cfg(feature = "profile")]
+    samples::unlock_after_fork();
+    TRACKER.unlock_after_fork();
+}
