@@ -11,6 +11,7 @@ mod request;
 pub use addr::{Addr, Host};
 pub use error::AllocError;
 pub use paging::Paging;
+pub(crate) use paging::whole_pages;
 pub use request::{Block, Request, Usage};
 
 /// Hands out blocks and takes them back, through a shared reference.

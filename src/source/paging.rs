@@ -1,6 +1,7 @@
 //! Address ranges that are reserved first and backed with memory page by page.
 
 use super::{Addr, AllocError};
+use core::ops::Range;
 
 /// The paged side of a [`Source`](super::Source): OS mappings, or a GPU's virtual memory.
 ///
@@ -76,4 +77,40 @@ pub unsafe trait Paging<M> {
         let _ = (start, size, new_size, dense);
         Err(AllocError::Unsupported)
     }
+
+    /// Hints that a reservation has many holes, so that no part of it is worth treating as dense.
+    ///
+    /// # Safety
+    ///
+    /// `start` and `size` are those of a reservation.
+    #[doc(hidden)]
+    unsafe fn make_sparse(&self, start: Addr<M>, size: usize) {
+        let _ = (start, size);
+    }
+
+    /// Commits `new_size` bytes at `to` and moves the `size` bytes at `from` there, purging each
+    /// whole page of those as it goes. So it needs room only for the difference. On an error
+    /// nothing has changed.
+    ///
+    /// # Safety
+    ///
+    /// The old bytes are committed, and nothing is using them. The new ones are at least as many,
+    /// and are whole pages of one reservation, none of them committed.
+    #[doc(hidden)]
+    unsafe fn transfer(
+        &self,
+        from: Addr<M>,
+        size: usize,
+        to: Addr<M>,
+        new_size: usize,
+    ) -> Result<(), AllocError> {
+        let _ = (from, size, to, new_size);
+        Err(AllocError::Unsupported)
+    }
+}
+
+/// The pages of `page_size` bytes that lie wholly in a range. Empty if there is none.
+pub(crate) fn whole_pages(start: usize, size: usize, page_size: usize) -> Range<usize> {
+    let first = start.next_multiple_of(page_size);
+    first..((start + size) & !(page_size - 1)).max(first)
 }
