@@ -5,10 +5,12 @@ use super::upkeep::{history, purger};
 use super::{HEAP, start, thread};
 use crate::layer::{PressureGuard, Standing, on_listener_thread};
 use crate::settings::{self, LimitOrigin, Settings};
-use crate::stats::Pressure;
+use crate::stats::{Pressure, Stats};
 use crate::sys;
 use crate::sys::sync::AtomicU64;
 use crate::sys::sync::Ordering::Relaxed;
+use core::cell::Cell;
+use core::hint::black_box;
 use core::time::Duration;
 
 /// How far past the limit a panicking thread may go. Printing a backtrace with the C library's
@@ -52,9 +54,14 @@ pub(crate) fn set_retry(deadline: Duration) {
 pub(crate) fn on_pressure(listener: impl Fn(usize) + Send + Sync + 'static) -> PressureGuard {
     start();
     HEAP.limited().keep_reserve();
-    let guard = HEAP.retry().on_pressure(listener);
+    let guard = overdrawing(|| HEAP.retry().on_pressure(listener));
     HEAP.retry().watch_use();
     guard
+}
+
+/// The heap's counters, with what only the system knows.
+pub(crate) fn stats() -> Stats {
+    HEAP.stats()
 }
 
 /// Where the limit came from, unless that is being changed.
@@ -68,8 +75,28 @@ fn note_origin(origin: LimitOrigin) {
     }
 }
 
+std::thread_local! {
+    static IS_OVERDRAWING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `work` with this thread exempt from the limit and from the queue of waiters. It is for the
+/// heap's own tools, which take little and are needed most when the heap is full.
+pub(crate) fn overdrawing<R>(work: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_OVERDRAWING.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_OVERDRAWING.replace(true));
+    // The compiler takes it that an allocation reads none of our memory, and could drop the store.
+    black_box(black_box(work)())
+}
+
 pub(super) fn standing() -> Standing {
-    if std::thread::panicking() {
+    if IS_OVERDRAWING.get() {
+        Standing::Overdraft(usize::MAX)
+    } else if std::thread::panicking() {
         Standing::Overdraft(PANIC_OVERDRAFT)
     } else if on_listener_thread() {
         Standing::Listener

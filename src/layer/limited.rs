@@ -12,6 +12,7 @@
 use crate::source::{Addr, AllocError, Block, Paging, Request, Source, Usage};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicBool, AtomicUsize, const_fn};
+use crossbeam_utils::CachePadded;
 
 const UNLIMITED: usize = usize::MAX;
 const LARGEST_RESERVE: usize = 4 << 20;
@@ -30,8 +31,9 @@ pub(crate) enum Standing {
 /// Over a source with [`Paging`] it charges for committed pages, not for reservations.
 pub struct Limited<S> {
     inner: S,
-    held: AtomicUsize,
-    peak: AtomicUsize,
+    /// Apart from the rest, which is read far more often than it is written.
+    held: CachePadded<AtomicUsize>,
+    peak: CachePadded<AtomicUsize>,
     limit: AtomicUsize,
     keeps_reserve: AtomicBool,
     counts_records: bool,
@@ -44,8 +46,8 @@ impl<S> Limited<S> {
         pub fn new(inner: S, limit: Option<usize>) -> Self {
             Self {
                 inner,
-                held: AtomicUsize::new(0),
-                peak: AtomicUsize::new(0),
+                held: CachePadded::new(AtomicUsize::new(0)),
+                peak: CachePadded::new(AtomicUsize::new(0)),
                 limit: AtomicUsize::new(match limit {
                     Some(limit) => limit,
                     None => UNLIMITED,
@@ -137,7 +139,9 @@ impl<S> Limited<S> {
     ) -> Result<T, AllocError> {
         let held = self.charge(bytes)?;
         let obtained = obtain().inspect_err(|_| self.refund(bytes))?;
-        self.peak.fetch_max(held, Relaxed);
+        if held > self.peak.load(Relaxed) {
+            self.peak.fetch_max(held, Relaxed);
+        }
         Ok(obtained)
     }
 }
@@ -256,6 +260,25 @@ unsafe impl<S: Source> Paging<S::Space> for Limited<S> {
     unsafe fn make_dense(&self, start: Addr<S::Space>) {
         // SAFETY: our reservations are the inner source's.
         let _ = self.pages().map(|pages| unsafe { pages.make_dense(start) });
+    }
+
+    unsafe fn make_sparse(&self, start: Addr<S::Space>, size: usize) {
+        // SAFETY: our reservations are the inner source's.
+        let _ = self.pages().map(|pages| unsafe { pages.make_sparse(start, size) });
+    }
+
+    unsafe fn transfer(
+        &self,
+        from: Addr<S::Space>,
+        size: usize,
+        to: Addr<S::Space>,
+        new_size: usize,
+    ) -> Result<(), AllocError> {
+        let purged = crate::source::whole_pages(from.get(), size, self.page_size()).len();
+        // SAFETY: our reservations are the inner source's.
+        self.charged(new_size - purged, || unsafe {
+            self.pages()?.transfer(from, size, to, new_size)
+        })
     }
 
     unsafe fn purge(&self, start: Addr<S::Space>, size: usize) -> bool {

@@ -4,7 +4,8 @@
 //! says where a hierarchy is mounted and which group is at the top of that mount: in a container
 //! it is often the container's own. Both give paths relative to the cgroup namespace.
 
-use super::text::{FixedPath, for_each_line};
+use super::text::FixedPath;
+use crate::sys::for_each_line;
 
 /// Kubernetes' deepest paths are about 300 bytes. These buffers are on an unknown thread's stack.
 type Path = FixedPath<1024>;

@@ -3,8 +3,6 @@
 use core::ffi::CStr;
 use core::fmt;
 
-use crate::sys;
-
 /// A path of fewer than `N` bytes, which lives where it is declared.
 #[derive(Clone)]
 pub(crate) struct FixedPath<const N: usize> {
@@ -69,38 +67,5 @@ impl fmt::Display for Excerpt<'_> {
             Some((start, [_, ..])) => write!(f, "{}...", start.escape_ascii()),
             _ => self.0.escape_ascii().fmt(f),
         }
-    }
-}
-
-/// Calls `visit` with each line of the file that is shorter than `N` bytes, and skips the others.
-///
-/// A file that cannot be opened has no lines.
-pub(super) fn for_each_line<const N: usize>(path: &CStr, mut visit: impl FnMut(&[u8])) {
-    let Some(mut file) = sys::File::open(path) else { return };
-    let mut buffer = [0; N];
-    let (mut filled, mut skipping) = (0, false);
-    loop {
-        match file.read(&mut buffer[filled..]) {
-            // Half a line could be half a number.
-            None => return,
-            Some(0) => break,
-            Some(count) => filled += count,
-        }
-        let mut start = 0;
-        while let Some(len) = buffer[start..filled].iter().position(|&byte| byte == b'\n') {
-            if !skipping {
-                visit(&buffer[start..start + len]);
-            }
-            skipping = false;
-            start += len + 1;
-        }
-        buffer.copy_within(start..filled, 0);
-        filled -= start;
-        if filled == N {
-            (filled, skipping) = (0, true);
-        }
-    }
-    if filled > 0 && !skipping {
-        visit(&buffer[..filled]);
     }
 }

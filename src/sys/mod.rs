@@ -2,6 +2,7 @@
 //!
 //! Nothing here calls the global allocator, unwinds or leaves `errno` changed.
 
+mod lines;
 pub(crate) mod lock;
 #[cfg(all(
     any(target_os = "linux", target_os = "macos", windows),
@@ -22,10 +23,13 @@ mod os;
 mod os;
 #[allow(dead_code, reason = "Linux has its own")]
 mod plain_pages;
+pub(crate) mod reentry;
+mod resident;
 mod stderr;
 pub(crate) mod sync;
 mod table;
 
+pub(crate) use lines::for_each_line;
 pub(crate) use lock::{Guard, Locked};
 /// Whether there is a backend for this system. Without one, the system allocator serves.
 pub(crate) use os::HAS_PAGES;
@@ -34,9 +38,12 @@ pub(crate) use os::memory;
 pub(crate) use os::process::{
     at_exit, at_fork, is_privileged, keep_library_loaded, now, physical_memory, process_id,
 };
+#[allow(unused_imports)]
 pub(crate) use os::threads::{
-    ExitHook, current_thread, has_other_threads, kernel_thread_id, spawn, thread_is_gone,
+    ExitHook, cpu_count, current_thread, has_other_threads, kernel_thread_id, spawn, thread_is_gone,
 };
+#[allow(unused_imports)]
+pub(crate) use resident::{anonymous_bytes, resident_bytes};
 pub(crate) use stderr::{abort_with, print_error};
 pub(crate) use table::{Table, Zeroable};
 

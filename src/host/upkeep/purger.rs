@@ -38,6 +38,7 @@ pub(in crate::host) fn is_running() -> bool {
 /// Starts the thread, unless that has been tried.
 pub(in crate::host) fn start() {
     if STATE.load(Relaxed) == NOT_STARTED
+        && sys::reentry::may_spawn()
         && STATE.compare_exchange(NOT_STARTED, STARTING, Relaxed, Relaxed).is_ok()
     {
         // SAFETY: `run` ignores its argument, and uses only statics.

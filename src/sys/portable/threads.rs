@@ -89,3 +89,8 @@ pub(crate) fn register_for_fences() -> bool {
 pub(crate) fn fence_all_threads() -> bool {
     false
 }
+
+/// Only the heap's own backend asks.
+pub(crate) fn cpu_count() -> usize {
+    1
+}

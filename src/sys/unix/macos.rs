@@ -111,3 +111,21 @@ pub(crate) fn register_for_fences() -> bool {
 pub(crate) fn fence_all_threads() -> bool {
     false
 }
+
+pub(crate) fn cpu_count() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    keeping_errno(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).max(1) as usize
+}
+
+pub(crate) fn resident_bytes() -> Option<usize> {
+    unsafe extern "C" {
+        static mach_task_self_: libc::mach_port_t;
+    }
+    let (flavour, mut words) = (libc::MACH_TASK_BASIC_INFO, libc::MACH_TASK_BASIC_INFO_COUNT);
+    // SAFETY: the structure is plain integers, and the kernel writes at most `words` of it.
+    unsafe {
+        let mut info: libc::mach_task_basic_info = core::mem::zeroed();
+        let failed = libc::task_info(mach_task_self_, flavour, (&raw mut info).cast(), &mut words);
+        (failed == 0).then_some(info.resident_size as usize)
+    }
+}

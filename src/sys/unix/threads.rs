@@ -2,11 +2,14 @@
 
 use super::{keeping_errno, kernel};
 use crate::sys::StackSize;
+use crate::sys::reentry::aside;
 use core::ffi::{CStr, c_void};
 use core::{mem, ptr};
 
+#[cfg(target_os = "macos")]
+pub(crate) use kernel::resident_bytes;
 pub(crate) use kernel::{
-    fence_all_threads, futex_wait, futex_wake, has_other_threads, kernel_thread_id,
+    cpu_count, fence_all_threads, futex_wait, futex_wake, has_other_threads, kernel_thread_id,
     register_for_fences, thread_is_gone,
 };
 
@@ -31,7 +34,7 @@ impl ExitHook {
     /// gets none.
     pub(crate) fn arm(self, value: *const c_void) {
         // SAFETY: the key is never deleted, and its value is never read through.
-        keeping_errno(|| unsafe { libc::pthread_setspecific(self.0, value) });
+        aside(|| keeping_errno(|| unsafe { libc::pthread_setspecific(self.0, value) }));
     }
 }
 
@@ -48,7 +51,7 @@ pub(crate) unsafe fn spawn(
 ) -> bool {
     // SAFETY: each C structure is initialised by its own function before use, and the caller
     // vouches for `run`. The thread is named before it is detached, while its handle is valid.
-    keeping_errno(|| unsafe {
+    let start = || unsafe {
         let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
@@ -67,5 +70,6 @@ pub(crate) unsafe fn spawn(
             libc::pthread_detach(thread);
         }
         error == 0
-    })
+    };
+    aside(|| keeping_errno(start))
 }

@@ -31,10 +31,24 @@ pub(super) struct MemoryStatus {
     pub(super) rest: [u64; 4],
 }
 
+/// `PROCESS_MEMORY_COUNTERS`.
+#[repr(C)]
+#[derive(Default)]
+pub(super) struct MemoryCounters {
+    pub(super) length: u32,
+    pub(super) faults: u32,
+    pub(super) peak_working_set: usize,
+    pub(super) working_set: usize,
+    pub(super) rest: [usize; 6],
+}
+
 #[link(name = "kernel32")]
 unsafe extern "system" {
     pub(super) safe fn GetLastError() -> u32;
     pub(super) safe fn SetLastError(code: u32);
+    pub(super) safe fn GetActiveProcessorCount(group: u16) -> u32;
+    pub(super) safe fn GetCurrentProcess() -> Handle;
+    pub(super) fn K32GetProcessMemoryInfo(of: Handle, to: &mut MemoryCounters, len: u32) -> c_int;
     pub(super) safe fn GetCurrentProcessId() -> u32;
     pub(super) safe fn GetCurrentThreadId() -> u32;
     pub(super) safe fn FlushProcessWriteBuffers();

@@ -120,3 +120,17 @@ pub(crate) fn fence_all_threads() -> bool {
     api::FlushProcessWriteBuffers();
     true
 }
+
+pub(crate) fn cpu_count() -> usize {
+    const ALL_GROUPS: u16 = 0xffff;
+    keeping_error(|| api::GetActiveProcessorCount(ALL_GROUPS)).max(1) as usize
+}
+
+pub(crate) fn resident_bytes() -> Option<usize> {
+    let (mut counters, size) = (api::MemoryCounters::default(), size_of::<api::MemoryCounters>());
+    // SAFETY: the call writes at most `size` bytes.
+    let read = keeping_error(|| unsafe {
+        api::K32GetProcessMemoryInfo(api::GetCurrentProcess(), &mut counters, size as u32)
+    });
+    (read != 0).then_some(counters.working_set)
+}

@@ -6,8 +6,8 @@ mod threads;
 pub(crate) use libc::__errno_location as errno_location;
 pub(crate) use pages::{collapse, has_huge_pages, purge, remap, resident_pages, set_huge_pages};
 pub(crate) use threads::{
-    fence_all_threads, futex_wait, futex_wake, has_other_threads, kernel_thread_id, name_thread,
-    register_for_fences, thread_is_gone,
+    cpu_count, fence_all_threads, futex_wait, futex_wake, has_other_threads, kernel_thread_id,
+    name_thread, register_for_fences, thread_is_gone,
 };
 
 use super::keeping_errno;

@@ -1,6 +1,6 @@
 //! Watching, fencing and parking threads.
 
-use crate::sys::os::files::File;
+use crate::sys::lines::status_fields;
 use crate::sys::os::{errno, keeping_errno};
 use core::ffi::CStr;
 use core::sync::atomic::AtomicU32;
@@ -25,14 +25,22 @@ pub(crate) fn thread_is_gone(kernel_id: u32) -> bool {
 /// Whether the process has threads besides the caller and `ignored` others. `true` if unknown.
 pub(crate) fn has_other_threads(ignored: usize) -> bool {
     // Not from `stat`, which qemu makes up.
-    let count = || {
-        let mut text = [0; 2048];
-        let len = File::open(c"/proc/self/status")?.read(&mut text)?;
-        let mut lines = text[..len].split_inclusive(|&byte| byte == b'\n');
-        let field = lines.find_map(|line| line.strip_prefix(b"Threads:")?.strip_suffix(b"\n"))?;
-        str::from_utf8(field).ok()?.trim().parse::<usize>().ok()
-    };
-    count().is_none_or(|count| count > ignored + 1)
+    let [count] = status_fields([b"Threads:"], 10);
+    count.is_none_or(|count| count > ignored as u64 + 1)
+}
+
+/// How many CPUs the process may run on.
+pub(crate) fn cpu_count() -> usize {
+    // SAFETY: a `cpu_set_t` is plain integers, and the kernel writes at most one.
+    keeping_errno(|| unsafe {
+        let mut cpus: libc::cpu_set_t = mem::zeroed();
+        match libc::sched_getaffinity(libc::getpid(), size_of_val(&cpus), &mut cpus) {
+            0 => libc::CPU_COUNT(&cpus).max(1) as usize,
+            // The machine has more than a set can name.
+            _ if errno() == libc::EINVAL => 8 * size_of_val(&cpus),
+            _ => 1,
+        }
+    })
 }
 
 /// # Safety

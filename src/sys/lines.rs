@@ -1,0 +1,49 @@
+//! The kernel's text files, read through buffers of a fixed size.
+
+use super::File;
+use core::ffi::CStr;
+
+/// Calls `visit` with each line of the file that is shorter than `N` bytes, and skips the others.
+///
+/// A file that cannot be opened has no lines.
+pub(crate) fn for_each_line<const N: usize>(path: &CStr, mut visit: impl FnMut(&[u8])) {
+    let Some(mut file) = File::open(path) else { return };
+    let mut buffer = [0; N];
+    let (mut filled, mut skipping) = (0, false);
+    loop {
+        match file.read(&mut buffer[filled..]) {
+            // Half a line could be half a number.
+            None => return,
+            Some(0) => break,
+            Some(count) => filled += count,
+        }
+        let mut start = 0;
+        while let Some(len) = buffer[start..filled].iter().position(|&byte| byte == b'\n') {
+            if !skipping {
+                visit(&buffer[start..start + len]);
+            }
+            skipping = false;
+            start += len + 1;
+        }
+        buffer.copy_within(start..filled, 0);
+        filled -= start;
+        if filled == N {
+            (filled, skipping) = (0, true);
+        }
+    }
+    if filled > 0 && !skipping {
+        visit(&buffer[..filled]);
+    }
+}
+
+/// The numbers after these names in Linux's `/proc/self/status`.
+pub(super) fn status_fields<const N: usize>(names: [&[u8]; N], radix: u32) -> [Option<u64>; N] {
+    let mut numbers = [None; N];
+    for_each_line::<1024>(c"/proc/self/status", |line| {
+        for (name, number) in names.iter().zip(&mut numbers) {
+            let word = || str::from_utf8(line.strip_prefix(*name)?).ok()?.split_whitespace().next();
+            *number = number.or_else(|| u64::from_str_radix(word()?, radix).ok());
+        }
+    });
+    numbers
+}
