@@ -18,6 +18,7 @@
 //! | To | Start at |
 //! |---|---|
 //! | Limit, measure and trim the program's memory | [`HostHeap`] |
+//! | Admit requests, and stop the one that overruns | [`budget`] |
 //! | Export or draw it | [`metrics`], [`write_picture`] |
 //! | Count or fail a test's allocations | [`testing`] |
 //! | Find a leak | `profile`, with the feature `profile` |
@@ -30,6 +31,7 @@
 #![deny(missing_docs)]
 
 mod accounts;
+pub mod budget;
 #[cfg(feature = "cuda")]
 pub mod device;
 mod global;

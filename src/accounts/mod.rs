@@ -1,5 +1,6 @@
 //! What the heaps write to as they work, for the public faces to read. It knows no heap.
 
+pub(crate) mod budgets;
 #[cfg(feature = "profile")]
 pub(crate) mod samples;
 pub(crate) mod scopes;

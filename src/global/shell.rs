@@ -5,18 +5,19 @@
 
 use super::exit;
 use crate::host::hooks::{
-    self, Calls, Checked, Contents, Either, FromHeap, FromSystem, OnRefusal, Sampled, Scoped,
-    Scratch, Tracked,
+    self, BudgetPath, Budgeted, Calls, Checked, Contents, Either, FromHeap, FromSystem, OnRefusal,
+    Sampled, Scoped, Scratch, Tracked,
 };
 use crate::host::{self, switch};
 use crate::layer::Refusal;
 use crate::{observe, sys};
 use core::alloc::Layout;
+use core::ptr;
 
 /// While anything has to see each call, or the system allocator serves.
-type Watched = Scratch<Scoped<Tracked<Sampled<Checked<Either<Heap, System>>>>>>;
+type Watched = Scratch<Scoped<Budgeted<Tracked<Sampled<Checked<Either<Heap, System>>>>>>>;
 /// At all other times.
-type Unwatched = Sampled<Heap>;
+type Unwatched = Budgeted<Sampled<Heap>>;
 
 type Heap = FromHeap<Report>;
 type System = FromSystem<Report>;
@@ -25,7 +26,9 @@ struct Report;
 
 impl OnRefusal for Report {
     fn refused(size: usize, refusal: Refusal) {
-        observe::refusal::report(size, refusal);
+        if !hooks::expects_refusal(refusal) {
+            observe::refusal::report(size, refusal);
+        }
     }
 }
 
@@ -41,23 +44,11 @@ fn watched<R>(call: impl FnOnce() -> R) -> R {
 /// # Safety
 ///
 /// The size and the alignment are those of a layout.
-#[inline(always)]
-unsafe fn allocate_as(size: usize, align: usize, contents: Contents) -> *mut u8 {
-    // SAFETY: as the caller promises.
-    let layout = unsafe { Layout::from_size_align_unchecked(size, align) };
-    match switch::is_on() {
-        true => watched(move || Watched::allocate(layout, contents)),
-        false => Unwatched::allocate(layout, contents),
-    }
-}
-
-/// # Safety
-///
-/// The size and the alignment are those of a layout.
 #[inline(never)]
 pub(super) unsafe extern "C" fn allocate(size: usize, align: usize) -> *mut u8 {
     // SAFETY: as the caller promises.
-    unsafe { allocate_as(size, align, Contents::Any) }
+    let slowly = || unsafe { allocate_through_hooks(size, align, false) };
+    BudgetPath::open_for(size, align).and_then(BudgetPath::allocate).unwrap_or_else(slowly)
 }
 
 /// # Safety
@@ -65,8 +56,13 @@ pub(super) unsafe extern "C" fn allocate(size: usize, align: usize) -> *mut u8 {
 /// As for [`allocate`].
 #[inline(never)]
 pub(super) unsafe extern "C" fn allocate_zeroed(size: usize, align: usize) -> *mut u8 {
-    // SAFETY: as the caller promises.
-    unsafe { allocate_as(size, align, Contents::Zeroed) }
+    let Some(block) = BudgetPath::open_for(size, align).and_then(BudgetPath::allocate) else {
+        // SAFETY: as the caller promises.
+        return unsafe { allocate_through_hooks(size, align, true) };
+    };
+    // SAFETY: the block has at least that many bytes, and nobody else has it.
+    unsafe { block.write_bytes(0, size) };
+    block
 }
 
 /// # Safety
@@ -74,15 +70,10 @@ pub(super) unsafe extern "C" fn allocate_zeroed(size: usize, align: usize) -> *m
 /// As for [`Calls::release`], with the layout in two parts.
 #[inline(never)]
 pub(super) unsafe extern "C" fn release(block: *mut u8, size: usize, align: usize) {
-    if sys::has_killed_other_threads() {
-        return;
-    }
-    // SAFETY: as the caller promises. A block that is not the heap's is always watched.
+    // SAFETY: as the caller promises.
     unsafe {
-        let layout = Layout::from_size_align_unchecked(size, align);
-        match switch::is_on() || hooks::is_marked(block) {
-            true => watched(move || Watched::release(block, layout)),
-            false => Heap::release(block, layout),
+        if !BudgetPath::open_for(size, align).is_some_and(|path| path.release(block)) {
+            release_through_hooks(block, size, align);
         }
     }
 }
@@ -97,12 +88,60 @@ pub(super) unsafe extern "C" fn resize(
     align: usize,
     new_size: usize,
 ) -> *mut u8 {
-    // SAFETY: as in `release`.
+    if let Some(old) = BudgetPath::open_for(size, align).filter(|old| !old.needs_hooks(block))
+        && let Some(new) = BudgetPath::open_for(new_size, align)
+    {
+        if let Some(same) = old.resize_in_place(block, new) {
+            return same;
+        }
+        if let Some(moved) = new.allocate() {
+            // SAFETY: the blocks are distinct and both have that many bytes. The caller gives up
+            // the old one, which has this layout.
+            unsafe {
+                ptr::copy_nonoverlapping(block, moved, size.min(new_size));
+                release(block, size, align);
+            }
+            return moved;
+        }
+    }
+    // SAFETY: as in `release_through_hooks`.
     unsafe {
         let layout = Layout::from_size_align_unchecked(size, align);
         match switch::is_on() || hooks::is_marked(block) {
             true => watched(move || Watched::resize(block, layout, new_size)),
             false => Unwatched::resize(block, layout, new_size),
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`allocate`].
+#[inline(never)]
+unsafe extern "C" fn allocate_through_hooks(size: usize, align: usize, zeroed: bool) -> *mut u8 {
+    // SAFETY: as the caller promises.
+    let layout = unsafe { Layout::from_size_align_unchecked(size, align) };
+    let contents = if zeroed { Contents::Zeroed } else { Contents::Any };
+    match switch::is_on() {
+        true => watched(move || Watched::allocate(layout, contents)),
+        false => Unwatched::allocate(layout, contents),
+    }
+}
+
+/// # Safety
+///
+/// As for [`release`].
+#[inline(never)]
+unsafe extern "C" fn release_through_hooks(block: *mut u8, size: usize, align: usize) {
+    if sys::has_killed_other_threads() {
+        return;
+    }
+    // SAFETY: as the caller promises. A block that is not the heap's is always watched.
+    unsafe {
+        let layout = Layout::from_size_align_unchecked(size, align);
+        match switch::is_on() || hooks::is_marked(block) {
+            true => watched(move || Watched::release(block, layout)),
+            false => Budgeted::<Heap>::release(block, layout),
         }
     }
 }

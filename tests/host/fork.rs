@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Case> {
     cases.map(Case::native).into()
 }
 
-fn in_child(work: impl FnOnce()) {
+pub fn in_child(work: impl FnOnce()) {
     // SAFETY: the child runs only `work` and then exits, and the parent waits for its own child.
     unsafe {
         let child = libc::fork();

@@ -4,6 +4,7 @@
 //! `--list` work as with the standard harness.
 
 mod block;
+mod budgets;
 mod calls;
 #[cfg(feature = "checked")]
 mod checked;
@@ -37,6 +38,7 @@ const MIB: usize = 1 << 20;
 
 fn main() -> std::process::ExitCode {
     let cases = [
+        budgets::cases(),
         calls::cases(),
         #[cfg(feature = "checked")]
         checked::cases(),

@@ -2,6 +2,8 @@
 //!
 //! A hook is a type around another [`Calls`], and does one thing. `global::shell` composes them.
 
+mod budget_path;
+mod budgeted;
 mod calls;
 #[cfg(feature = "checked")]
 mod checked;
@@ -15,6 +17,8 @@ mod scoped;
 pub(crate) mod scratch;
 mod tracked;
 
+pub(crate) use budget_path::BudgetPath;
+pub(crate) use budgeted::{Budgeted, WholeHeap, expects_refusal, in_budget, outside_budgets};
 pub(crate) use calls::{Calls, Contents, OnRefusal};
 #[cfg(feature = "checked")]
 pub(crate) use checked::{Checked, seal_slab};
@@ -35,9 +39,13 @@ pub(crate) type Sampled<C> = C;
 pub(crate) type Scratch<C> = C;
 
 use super::switch;
+use crate::accounts::budgets;
 #[cfg(feature = "profile")]
 use crate::accounts::samples;
 use crate::settings::Settings;
+use crate::sys;
+use crate::sys::sync::AtomicU32;
+use crate::sys::sync::Ordering::Relaxed;
 
 /// Turns on the hooks that the settings ask for. Part of the heap's start, so it does not allocate.
 pub(super) fn apply(settings: &Settings) {
@@ -48,7 +56,7 @@ pub(super) fn apply(settings: &Settings) {
         #[cfg(feature = "profile")]
         sampled::start(samples::DEFAULT_INTERVAL);
         #[cfg(not(feature = "profile"))]
-        crate::sys::print_error(format_args!(
+        sys::print_error(format_args!(
             "millpond: ignoring MILLPOND_PROFILE: the program was built without the feature `profile`"
         ));
     }
@@ -64,11 +72,16 @@ pub(crate) fn is_marked(block: *mut u8) -> bool {
     false
 }
 
+// ORDERING: Relaxed. The locks of the fork cover it.
+static FORKING_PROCESS: AtomicU32 = AtomicU32::new(0);
+
 /// Takes every lock, outermost first.
 pub(super) fn lock_for_fork() {
     TRACKER.lock_for_fork();
+    FORKING_PROCESS.store(sys::process_id(), Relaxed);
     #[cfg(feature = "profile")]
     samples::lock_for_fork();
+    budgets::TREE.lock_for_fork();
     switch::GATE_CLOSERS.lock_for_fork();
     #[cfg(feature = "checked")]
     checked::LIVE.lock_for_fork();
@@ -78,6 +91,7 @@ pub(super) fn unlock_after_fork() {
     #[cfg(feature = "checked")]
     checked::LIVE.unlock_after_fork();
     switch::GATE_CLOSERS.unlock_after_fork();
+    budgets::TREE.unlock_after_fork(sys::process_id() != FORKING_PROCESS.load(Relaxed));
     #[cfg(feature = "profile")]
     samples::unlock_after_fork();
     TRACKER.unlock_after_fork();

@@ -1,0 +1,15 @@
+//! The balances of the budgets, the owners of blocks, and the budget that each thread is in.
+
+pub(crate) mod current;
+pub(crate) mod marks;
+mod tree;
+
+#[allow(unused_imports, reason = "for the reports")]
+pub(crate) use tree::{
+    Asker, Bell, Listed, MOST_LISTED, Name, ROOT, Room, Stage, Tree, Until, Verdict, Whole, amount,
+};
+
+pub(crate) static TREE: Tree = Tree::new();
+
+/// How many threads can work on the tree before two of them share a line. Loom uses fewer.
+const LANES: usize = 128;

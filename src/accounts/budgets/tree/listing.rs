@@ -1,0 +1,61 @@
+//! The largest budgets, for reports. It allocates nothing, so it works inside a refused request.
+
+use super::{Name, Tree};
+use crate::sys::sync::Ordering::Relaxed;
+use core::cmp::Reverse;
+use core::ops::Deref;
+
+pub(crate) const MOST_LISTED: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Listed {
+    pub(crate) name: Name,
+    pub(crate) used: usize,
+    pub(crate) peak: usize,
+    pub(crate) limit: Option<usize>,
+}
+
+/// Largest first.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Largest {
+    rows: [Listed; MOST_LISTED],
+    len: usize,
+}
+
+impl Deref for Largest {
+    type Target = [Listed];
+
+    fn deref(&self) -> &[Listed] {
+        &self.rows[..self.len]
+    }
+}
+
+impl Tree {
+    /// Of the budgets that share a name, the largest stands for all. The root is left out.
+    pub(crate) fn largest(&self) -> Largest {
+        let (mut rows, mut len) = ([(0, Listed::default()); MOST_LISTED], 0);
+        // ORDERING: Relaxed. A budget that comes or goes meanwhile may be missed, or be out of date.
+        for (id, record) in self.records.all.iter().filter(|it| it.1.is_listed.load(Relaxed)) {
+            let used = record.settled().max(0) as usize;
+            if len == MOST_LISTED && used <= rows[len - 1].1.used {
+                continue;
+            }
+            let name = self.name(id);
+            let namesake = rows[..len].iter().position(|(_, row)| row.name == name);
+            let place = namesake.unwrap_or(len.min(MOST_LISTED - 1));
+            if place == len || used > rows[place].1.used {
+                let limit = Some(self.limit(id)).filter(|&limit| limit != usize::MAX);
+                rows[place] = (id, Listed { name, used, peak: record.peak.load(Relaxed), limit });
+                len = len.max(place + 1);
+                rows[..len].sort_unstable_by_key(|(_, row)| Reverse(row.used));
+            }
+        }
+        let mut largest = Largest { len, ..Largest::default() };
+        for (listed, &(id, row)) in largest.rows.iter_mut().zip(&rows[..len]) {
+            let used = row.used.saturating_add_signed(self.unsettled(id) as isize);
+            *listed = Listed { used, peak: row.peak.max(used), ..row };
+        }
+        largest.rows[..len].sort_unstable_by_key(|row| Reverse(row.used));
+        largest
+    }
+}

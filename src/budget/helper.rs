@@ -1,0 +1,60 @@
+//! The thread that wakes futures on behalf of allocator calls, which must not run a waker.
+//!
+//! The first future that has to wait starts it. It sleeps for good while nothing is over or queued.
+
+use crate::accounts::budgets::TREE;
+use crate::host::{self, hooks::WholeHeap};
+use crate::sys;
+use core::ffi::c_void;
+use core::time::Duration;
+use std::panic::catch_unwind;
+
+/// The pause after a round. It grows with the round, so that rounds take a tenth of a core at most.
+const LEAST_PAUSE: Duration = Duration::from_millis(2);
+const PAUSE_PER_ROUND_TIME: u32 = 9;
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// How often the pressure listeners hear of a queue at the root.
+const TELL_PERIOD: Duration = Duration::from_millis(50);
+
+/// If the thread cannot start, the next call tries again.
+#[inline]
+pub(super) fn start() {
+    if TREE.appoint_helper() {
+        spawn();
+    }
+}
+
+#[cold]
+fn spawn() {
+    extern "C" fn run(_: *mut c_void) -> *mut c_void {
+        serve()
+    }
+    // A forked child may have inherited work with no alert.
+    TREE.alert();
+    // SAFETY: `run` does not use its argument.
+    let spawn = || unsafe {
+        sys::spawn(c"millpond-budget", sys::StackSize::Full, run, core::ptr::null_mut())
+    };
+    if !host::hooks::outside_budgets(spawn) {
+        TREE.dismiss_helper();
+    }
+}
+
+fn serve() -> ! {
+    let mut next_telling = Duration::ZERO;
+    loop {
+        TREE.wait_for_alert();
+        let start = sys::now();
+        // A waker may panic, and so may the drop of what it panics with.
+        let round = catch_unwind(|| TREE.round(&WholeHeap)).map_err(core::mem::forget);
+        if round.as_ref().is_ok_and(|round| round.root_lacks != 0) && start >= next_telling {
+            host::limit::pressure();
+            next_telling = start + TELL_PERIOD;
+        }
+        if round.is_err() || round.is_ok_and(|round| round.is_unfinished) {
+            TREE.alert();
+        }
+        let pause = sys::now().saturating_sub(start) * PAUSE_PER_ROUND_TIME;
+        std::thread::sleep(pause.clamp(LEAST_PAUSE, LONGEST_PAUSE));
+    }
+}
