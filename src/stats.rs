@@ -14,7 +14,8 @@ pub struct Stats {
     pub num_allocs: u64,
     /// Bytes that callers have now, rounded up to their size class.
     pub bytes_in_use: usize,
-    /// The peak of `bytes_in_use`. On the host it is within 1 MiB for each thread.
+    /// The peak of `bytes_in_use`. On the host it is within 1 MiB for each thread. On a device
+    /// it is sampled while several threads keep allocating on different streams.
     pub max_bytes_in_use: usize,
     /// The largest block served, rounded up to its size class.
     pub max_alloc_size: usize,
@@ -24,6 +25,9 @@ pub struct Stats {
     pub bytes_held: usize,
     /// The peak of `bytes_held`.
     pub max_bytes_held: usize,
+    /// The whole process's resident memory: what the heap holds and has touched, and also stacks,
+    /// code, C libraries and mappings. `None` for a device heap, and where the system does not say.
+    pub bytes_resident: Option<usize>,
     /// Requests that failed at first and were tried again.
     pub num_retries: u64,
     /// Requests that were refused in the end.
@@ -47,7 +51,8 @@ impl fmt::Display for Stats {
         for (name, count) in counts {
             writeln!(f, "{name:<14}{count:>14}")?;
         }
-        for (name, bytes) in sizes {
+        let resident = self.bytes_resident.map(|bytes| ("resident", bytes));
+        for (name, bytes) in sizes.into_iter().chain(resident) {
             writeln!(f, "{name:<14}{:>14}", Bytes(bytes))?;
         }
         match self.bytes_limit {
@@ -100,8 +105,9 @@ mod tests {
     #[test]
     fn every_row_of_the_table_has_the_same_width() {
         let stats = Stats { num_allocs: 123_456, bytes_held: 3 << 30, ..Stats::default() };
-        let table = stats.to_string();
+        assert!(!stats.to_string().contains("resident"));
+        let table = Stats { bytes_resident: Some(5 << 30), ..stats }.to_string();
         assert!(table.lines().all(|line| line.len() == 28), "{table}");
-        assert!(table.contains("3.0 GiB"));
+        assert!(table.contains("3.0 GiB") && table.contains("5.0 GiB"));
     }
 }

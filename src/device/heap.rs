@@ -292,7 +292,7 @@ impl fmt::Debug for DeviceHeap {
 pub(super) fn configured_backing() -> Backing {
     match settings::get() {
         settings if settings.device_bypass => Backing::PassThrough,
-        settings if settings.device_mapping => Backing::Mapped,
+        settings if settings.device_mapping == Some(true) => Backing::Mapped,
         _ => Backing::Segments,
     }
 }

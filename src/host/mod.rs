@@ -53,7 +53,7 @@ pub(crate) fn granted_size(layout: Layout) -> usize {
 pub(crate) fn stats() -> Stats {
     start();
     note_history();
-    HEAP.stats()
+    limit::stats()
 }
 
 pub(crate) fn reset_stats() {

@@ -69,11 +69,12 @@ extern "C" fn watch_forks() {
 /// cuts off loses at most the slab or the batch that it had in hand.
 extern "C" fn before_fork() {
     STARTING.lock_for_fork();
-    HEAP.retry().lock_for_fork();
+    limit::lock_for_fork();
     hooks::lock_for_fork();
     upkeep::lock_for_fork();
     history::TIMELINE.lock_for_fork();
     HEAP.lock_for_fork();
+    HEAP.retry().lock_for_fork();
 }
 
 extern "C" fn after_fork_in_parent() {
@@ -86,10 +87,11 @@ extern "C" fn after_fork_in_child() {
 }
 
 fn release_locks(in_child: bool) {
+    HEAP.retry().unlock_after_fork(in_child);
     HEAP.unlock_after_fork();
     history::TIMELINE.unlock_after_fork();
     upkeep::unlock_after_fork(in_child);
     hooks::unlock_after_fork();
-    HEAP.retry().unlock_after_fork(in_child);
+    limit::unlock_after_fork();
     STARTING.unlock_after_fork();
 }

@@ -13,6 +13,7 @@ use crate::source::{Addr, AllocError, Block, Paging, Request, Source, Usage};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicBool, AtomicUsize, const_fn};
 use crossbeam_utils::CachePadded;
+use once_cell::race::OnceRef;
 
 const UNLIMITED: usize = usize::MAX;
 const LARGEST_RESERVE: usize = 4 << 20;
@@ -26,6 +27,13 @@ pub(crate) enum Standing {
     Overdraft(usize),
 }
 
+/// Hears of a limit's charges. Neither call may allocate.
+pub(crate) struct Watcher {
+    /// Called with no lock of a layer held, and so not for records.
+    pub(crate) before_growth: fn(usize),
+    pub(crate) after_change: fn(isize),
+}
+
 /// Counts the bytes held from the inner source, and refuses to pass a limit.
 ///
 /// Over a source with [`Paging`] it charges for committed pages, not for reservations.
@@ -35,6 +43,9 @@ pub struct Limited<S> {
     held: CachePadded<AtomicUsize>,
     peak: CachePadded<AtomicUsize>,
     limit: AtomicUsize,
+    /// The part of the limit that something else has taken.
+    crowding: AtomicUsize,
+    watcher: OnceRef<'static, Watcher>,
     keeps_reserve: AtomicBool,
     counts_records: bool,
     standing: fn() -> Standing,
@@ -52,6 +63,8 @@ impl<S> Limited<S> {
                     Some(limit) => limit,
                     None => UNLIMITED,
                 }),
+                crowding: AtomicUsize::new(0),
+                watcher: OnceRef::new(),
                 keeps_reserve: AtomicBool::new(false),
                 counts_records: false,
                 standing: || Standing::Ordinary,
@@ -85,6 +98,24 @@ impl<S> Limited<S> {
         Some(self.limit.load(Relaxed)).filter(|&limit| limit != UNLIMITED)
     }
 
+    /// Only the first call counts.
+    pub(crate) fn report_to(&self, watcher: &'static Watcher) {
+        _ = self.watcher.set(watcher);
+    }
+
+    /// Counts `bytes` of the limit as taken by something else, for the present.
+    pub(crate) fn set_crowding(&self, bytes: usize) {
+        if self.crowding.load(Relaxed) != bytes {
+            self.crowding.store(bytes, Relaxed);
+        }
+    }
+
+    /// The limit less the crowding, or `usize::MAX`.
+    #[inline]
+    pub(crate) fn cap(&self) -> usize {
+        self.limit.load(Relaxed).saturating_sub(self.crowding.load(Relaxed))
+    }
+
     /// The bytes held now.
     pub fn held(&self) -> usize {
         self.held.load(Relaxed)
@@ -107,14 +138,16 @@ impl<S> Limited<S> {
 
     /// Returns the bytes held after the charge.
     fn charge(&self, bytes: usize) -> Result<usize, AllocError> {
+        let crowding = self.crowding.load(Relaxed);
         let charge_within = |cap: usize| {
+            let cap = cap.saturating_sub(crowding);
             let added = |held: usize| held.checked_add(bytes).filter(|&sum| sum <= cap);
             self.held.fetch_update(Relaxed, Relaxed, added).map(|before| before + bytes)
         };
         let limit = self.limit.load(Relaxed);
         let reserve = if self.keeps_reserve.load(Relaxed) { limit / 64 } else { 0 };
         let ordinary = limit - reserve.min(LARGEST_RESERVE);
-        charge_within(ordinary).or_else(|_| {
+        let held = charge_within(ordinary).or_else(|_| {
             let cap = match (self.standing)() {
                 Standing::Ordinary => ordinary,
                 Standing::Listener => limit,
@@ -122,17 +155,34 @@ impl<S> Limited<S> {
             };
             charge_within(cap).map_err(|held| match bytes > cap {
                 true => AllocError::TooLarge { requested: bytes, most: cap },
-                false => AllocError::OverLimit { requested: bytes, held, limit: cap },
+                false => {
+                    let held = held.saturating_add(crowding);
+                    AllocError::OverLimit { requested: bytes, held, limit: cap }
+                }
             })
-        })
+        })?;
+        self.watcher.get().inspect(|watcher| (watcher.after_change)(bytes as isize));
+        Ok(held)
     }
 
     pub(crate) fn refund(&self, bytes: usize) {
         self.held.fetch_sub(bytes, Relaxed);
+        self.watcher
+            .get()
+            .inspect(|watcher| (watcher.after_change)((bytes as isize).wrapping_neg()));
     }
 
     /// Runs `obtain` with `bytes` charged, and takes the charge back if it fails.
     pub(crate) fn charged<T>(
+        &self,
+        bytes: usize,
+        obtain: impl FnOnce() -> Result<T, AllocError>,
+    ) -> Result<T, AllocError> {
+        self.watcher.get().inspect(|watcher| (watcher.before_growth)(bytes));
+        self.charged_unannounced(bytes, obtain)
+    }
+
+    fn charged_unannounced<T>(
         &self,
         bytes: usize,
         obtain: impl FnOnce() -> Result<T, AllocError>,
@@ -208,7 +258,7 @@ unsafe impl<S: Source> Source for Limited<S> {
 
     fn charge_records(&self, bytes: usize) -> Result<(), AllocError> {
         match self.counts_records {
-            true => self.charged(bytes, || self.inner.charge_records(bytes)),
+            true => self.charged_unannounced(bytes, || self.inner.charge_records(bytes)),
             false => self.inner.charge_records(bytes),
         }
     }

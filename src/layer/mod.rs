@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! Tracking   optional: each block's id and sizes, exact totals, a log of events
-//! Retry      on failure: trim, tell listeners, wait for frees until a deadline
+//! Retry      on failure: trim, tell listeners, queue for frees until a deadline
 //! Pool       lock-free cache of whole blocks, by class
 //! Buffered   best fit, splitting and merging; its records sit in a Locked
 //! Limited    counts and caps held bytes
@@ -20,10 +20,10 @@ mod tracking;
 pub use crate::sys::lock::Locked;
 pub use buffered::{Buffered, DivisionPlan, PlanError};
 pub use limited::Limited;
-pub(crate) use limited::Standing;
+pub(crate) use limited::{Standing, Watcher};
 pub use pool::{CachedClass, Pool};
+pub(crate) use retry::{Advice, Fill, Manner, Refusal, on_listener_thread};
 pub use retry::{PressureGuard, Retry};
-pub(crate) use retry::{Refusal, on_listener_thread};
 pub use tracking::{TrackedBlock, TrackedTotals, Tracker, Tracking};
 
 use crate::source::Source;

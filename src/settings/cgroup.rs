@@ -1,4 +1,4 @@
-//! The tightest memory limit among this process's cgroup and its ancestors.
+//! The tightest memory limits among this process's cgroup and its ancestors.
 //!
 //! `/proc/self/cgroup` names the process's group within each hierarchy. `/proc/self/mountinfo`
 //! says where a hierarchy is mounted and which group is at the top of that mount: in a container
@@ -20,25 +20,65 @@ enum Version {
     V2,
 }
 
-/// The limit in bytes, if there is one. `root` is put before every path, and is empty but in tests.
-pub(super) fn memory_limit(root: &[u8]) -> Option<usize> {
+/// In bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Bounds {
+    /// Above this the kernel kills.
+    pub(crate) max: Option<usize>,
+    /// Above this it stalls the process.
+    pub(crate) high: Option<usize>,
+}
+
+impl Bounds {
+    pub(crate) const NONE: Self = Self { max: None, high: None };
+
+    /// What a share is taken of.
+    pub(crate) fn total(self) -> Option<usize> {
+        self.max.or(self.high)
+    }
+}
+
+/// The tightest figures in the files that were read. "No limit" is a large number.
+#[derive(Clone, Copy, Default)]
+struct Found {
+    max: Option<u64>,
+    high: Option<u64>,
+}
+
+impl Found {
+    fn and(self, other: Self) -> Self {
+        Self { max: tighter(self.max, other.max), high: tighter(self.high, other.high) }
+    }
+}
+
+/// `None` if no group's limit could be read, as opposed to there being none.
+pub(crate) fn container_bounds() -> Option<Bounds> {
+    bounds_under(b"")
+}
+
+/// `root` is put before every path.
+pub(super) fn bounds_under(root: &[u8]) -> Option<Bounds> {
     let (version, group) = own_group(root)?;
     let group = group.as_bytes();
-    let (mut mounted, mut tightest, mut elsewhere) = (false, None, None);
+    let (mut is_mounted, mut binding, mut unmatched) = (false, Found::default(), Found::default());
     for_each_line::<LINE>(join(root, b"/proc/self/mountinfo")?.as_c_str(), |line| {
         let Some(mount) = Mount::parse(line, version) else { return };
-        match mount.path_to(group) {
-            Some(below) => {
-                mounted = true;
-                tightest = tighter(tightest, mount.tightest_down_to(root, below));
-            }
-            None => elsewhere = tighter(elsewhere, mount.tightest_down_to(root, b"")),
+        if let Some(below) = mount.path_to(group) {
+            is_mounted = true;
+            binding = binding.and(mount.tightest_down_to(root, below));
+        } else if mount.is_above_namespace() && !climbs(group) {
+            binding = binding.and(mount.tightest_down_to(root, b""));
+        } else if group == b"/" && !climbs(mount.top_group) {
+            unmatched = unmatched.and(mount.tightest_down_to(root, b""));
         }
     });
-    // A mount made before the namespace was entered names its top in terms that do not match
-    // ours, yet it is what the container was given. That holds unless we have left the namespace.
-    let limit = if mounted || climbs(group) { tightest } else { elsewhere };
-    limit.map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX))
+    // A sandbox may call the container's group the root, and yet name the mount's top as the host
+    // does. From any other group, a mount that does not match is a neighbour's.
+    let Found { max, high } = if is_mounted { binding } else { binding.and(unmatched) };
+    let bytes = |figure: Option<u64>| {
+        figure.filter(|&it| it < NO_LIMIT).map(|it| usize::try_from(it).unwrap_or(usize::MAX))
+    };
+    max.or(high).map(|_| Bounds { max: bytes(max), high: bytes(high) })
 }
 
 /// The process's group in the hierarchy that has the memory controller.
@@ -87,43 +127,57 @@ impl<'a> Mount<'a> {
         (matches!(below, [] | [b'/', ..]) && !climbs(below)).then_some(below)
     }
 
-    /// The tightest limit from the top down to `below`. Groups that cannot be read are passed over.
-    fn tightest_down_to(&self, root: &[u8], below: &[u8]) -> Option<u64> {
-        let mut path = Path::new(root)?;
-        unescape(self.directory).try_for_each(|byte| path.push(&[byte]))?;
-        let mut tightest = self.limit_of(&mut path);
+    /// Whether the top is an ancestor of the namespace's root, as in `/../..`.
+    fn is_above_namespace(&self) -> bool {
+        let mut names = self.top_group.split(|&byte| byte == b'/').skip(1);
+        climbs(self.top_group) && names.all(|name| name == b"..")
+    }
+
+    /// From the top down to `below`. Groups that cannot be read are passed over.
+    fn tightest_down_to(&self, root: &[u8], below: &[u8]) -> Found {
+        let Some(mut path) = Path::new(root) else { return Found::default() };
+        if unescape(self.directory).try_for_each(|byte| path.push(&[byte])).is_none() {
+            return Found::default();
+        }
+        let mut tightest = self.limits_of(&mut path);
         for name in below.split(|&byte| byte == b'/').skip(1) {
             if path.push(b"/").and_then(|()| path.push(name)).is_none() {
                 break;
             }
-            tightest = tighter(tightest, self.limit_of(&mut path));
+            tightest = tightest.and(self.limits_of(&mut path));
         }
         tightest
     }
 
-    fn limit_of(&self, group: &mut Path) -> Option<u64> {
+    fn limits_of(&self, group: &mut Path) -> Found {
         match self.version {
-            // Only the second counts ancestors that lie above the mount.
-            Version::V1 => tighter(
-                read_limit(group, b"/memory.limit_in_bytes", b""),
-                read_limit(group, b"/memory.stat", b"hierarchical_memory_limit "),
-            ),
-            Version::V2 => read_limit(group, b"/memory.max", b""),
+            Version::V1 => {
+                let own = read_limit(group, b"/memory.limit_in_bytes", b"");
+                // Only this one counts ancestors that lie above the mount.
+                let inherited = read_limit(group, b"/memory.stat", b"hierarchical_memory_limit ");
+                Found { max: tighter(own, inherited), high: None }
+            }
+            Version::V2 => Found {
+                max: read_limit(group, b"/memory.max", b""),
+                high: read_limit(group, b"/memory.high", b""),
+            },
         }
     }
 }
 
-/// The number after `key` in one of the group's files. `max` is no number, and so no limit.
+/// The figure after `key` in one of the group's files.
 fn read_limit(group: &mut Path, file: &[u8], key: &[u8]) -> Option<u64> {
     let len = group.as_bytes().len();
     group.push(file)?;
     let mut limit = None;
     for_each_line::<128>(group.as_c_str(), |line| {
-        let number = || str::from_utf8(line.strip_prefix(key)?).ok()?.trim().parse::<u64>().ok();
-        limit = limit.or_else(number);
+        limit = limit.or_else(|| match str::from_utf8(line.strip_prefix(key)?).ok()?.trim() {
+            "max" => Some(NO_LIMIT),
+            number => number.parse().ok(),
+        });
     });
     group.truncate(len);
-    limit.filter(|&bytes| bytes < NO_LIMIT)
+    limit
 }
 
 /// `mountinfo` writes a blank, a newline or a backslash as a backslash and three octal digits.

@@ -2,9 +2,7 @@
 
 use core::fmt;
 
-use super::cgroup;
 use crate::stats::Bytes;
-use crate::sys;
 
 /// A cap on held bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +13,7 @@ pub(crate) enum Limit {
 
 impl Limit {
     /// The limit in bytes, where `total` bytes exist.
+    #[cfg(any(feature = "cuda", test))]
     pub(crate) fn resolve(self, total: usize) -> usize {
         match self {
             Self::Bytes(bytes) => bytes,
@@ -30,7 +29,7 @@ pub(crate) struct Share(u16);
 impl Share {
     const WHOLE: u16 = 10_000;
     /// Leaves a tenth for stacks, code and whatever else the limit does not count.
-    pub(super) const AUTO: Self = Self(9_000);
+    pub(crate) const AUTO: Self = Self(9_000);
 
     pub(super) fn from_hundredths(hundredths: u64) -> Option<Self> {
         u16::try_from(hundredths).ok().filter(|n| (1..=Self::WHOLE).contains(n)).map(Self)
@@ -67,6 +66,15 @@ pub(crate) enum LimitOrigin {
     UnknownTotal { share: Share },
 }
 
+impl LimitOrigin {
+    pub(crate) fn share_and_total(self) -> Option<(Share, usize)> {
+        match self {
+            Self::Cgroup { share, total } | Self::Physical { share, total } => Some((share, total)),
+            Self::Code | Self::Variable | Self::UnknownTotal { .. } => None,
+        }
+    }
+}
+
 impl fmt::Display for LimitOrigin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
@@ -85,21 +93,8 @@ impl fmt::Display for LimitOrigin {
     }
 }
 
-/// What the value of `MILLPOND_LIMIT` comes to. Only a share reads any file.
-///
-/// A share of an unknown total prints a line and comes to `usize::MAX`.
-pub(crate) fn host_limit(limit: Limit) -> (usize, LimitOrigin) {
-    let Limit::Share(share) = limit else {
-        return (limit.resolve(usize::MAX), LimitOrigin::Variable);
-    };
-    let (bytes, origin) = share_of_memory(share, cgroup::memory_limit(b""), sys::physical_memory());
-    if let LimitOrigin::UnknownTotal { .. } = origin {
-        sys::print_error(format_args!("millpond: ignoring {origin}; use a size such as 256MiB"));
-    }
-    (bytes, origin)
-}
-
-pub(super) fn share_of_memory(
+/// What a share in `MILLPOND_LIMIT` comes to. Of an unknown total, that is `usize::MAX`.
+pub(crate) fn share_of_memory(
     share: Share,
     cgroup: Option<usize>,
     physical: Option<usize>,

@@ -16,7 +16,8 @@ mod text;
 use core::fmt;
 use core::time::Duration;
 
-pub(crate) use limit::{Limit, LimitOrigin, Share, host_limit};
+pub(crate) use cgroup::{Bounds, container_bounds};
+pub(crate) use limit::{Limit, LimitOrigin, Share, share_of_memory};
 use parse::Problem;
 use text::{Excerpt, FixedPath};
 
@@ -52,12 +53,12 @@ macro_rules! settings {
 }
 
 settings! {
-    /// The host heap's limit. [`host_limit`] turns it into bytes.
+    /// The host heap's limit. A share is of the container, or else of the machine.
     "LIMIT" => limit: Option<Limit> = None, LIMIT;
     /// Each device heap's limit. A share is of the card's memory.
     "DEVICE_LIMIT" => device_limit: Option<Limit> = None, LIMIT;
-    /// Whether device heaps map pages instead of allocating segments.
-    "DEVICE_MAPPING" => device_mapping: bool = false, SWITCH;
+    /// Whether device heaps map pages instead of allocating segments, if the user has said.
+    "DEVICE_MAPPING" => device_mapping: Option<bool> = None, CHOICE;
     /// Whether device heaps pass each buffer straight to the driver.
     "DEVICE_BYPASS" => device_bypass: bool = false, SWITCH;
     /// How long a request waits for memory before it is refused.
@@ -100,6 +101,8 @@ const PERCENT: Form<u8> =
     Form { parse: parse::percent, accepted: "a whole percentage from 1% to 100%" };
 const SWITCH: Form<bool> =
     Form { parse: parse::switch, accepted: "on or off (1 or 0, true or false, yes or no)" };
+const CHOICE: Form<Option<bool>> =
+    Form { parse: |text| parse::switch(text).map(Some), accepted: SWITCH.accepted };
 const PATH: Form<Option<OutputPath>> =
     Form { parse: parse::path, accepted: "a path of at most 1023 bytes, or off" };
 

@@ -5,6 +5,10 @@ use core::time::Duration;
 
 use super::{Limit, OutputPath, Share};
 
+/// Kubernetes prints a fraction of a byte in thousandths: `1.2Gi` becomes `1288490188800m`. From
+/// this count on, `m` means that, since as megabytes it would be 100 TB.
+const LEAST_MILLI: u64 = 100_000_000;
+
 /// Why a value was not accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Problem {
@@ -49,7 +53,10 @@ pub(super) fn limit(text: &[u8]) -> Result<Option<Limit>, Problem> {
         let share = Share::from_hundredths(number.times(100)?).ok_or(Problem::OutOfRange)?;
         return Ok(Some(Limit::Share(share)));
     }
-    let unit = bytes_per(unit).ok_or(Problem::Malformed)?;
+    if unit == b"m" && number.times(1).is_ok_and(|count| count >= LEAST_MILLI) {
+        return size(number.times(1)? / 1000);
+    }
+    let unit = bytes_per(unit).map_or_else(|| power_of_ten(unit), Ok)?;
     if number.is_zero() {
         return Ok(None);
     }
@@ -57,9 +64,25 @@ pub(super) fn limit(text: &[u8]) -> Result<Option<Limit>, Problem> {
     if unit == 1 && !number.fraction.is_empty() {
         return Err(Problem::NoUnit);
     }
-    match usize::try_from(number.times(unit)?) {
+    size(number.times(unit)?)
+}
+
+fn size(bytes: u64) -> Result<Option<Limit>, Problem> {
+    match usize::try_from(bytes) {
         Ok(0) | Err(_) => Err(Problem::OutOfRange),
         Ok(bytes) => Ok(Some(Limit::Bytes(bytes))),
+    }
+}
+
+/// What an exponent such as `e9` or `e+09` multiplies by. Helm prints large numbers so.
+fn power_of_ten(unit: &[u8]) -> Result<u64, Problem> {
+    let ([b'e' | b'E', b'+', exponent @ ..] | [b'e' | b'E', exponent @ ..]) = unit else {
+        return Err(Problem::Malformed);
+    };
+    let (whole @ [_, ..], []) = split_digits(exponent) else { return Err(Problem::Malformed) };
+    match (Number { whole, fraction: &[] }).times(1)? {
+        exponent @ ..=18 => Ok(10_u64.pow(exponent as u32)),
+        _ => Err(Problem::OutOfRange),
     }
 }
 
@@ -161,7 +184,7 @@ impl<'a> Number<'a> {
         digits(self.whole).chain(digits(self.fraction)).all(|digit| digit == 0)
     }
 
-    /// The product, rounded down. `unit` is at most 2^50.
+    /// The product, rounded down. `unit` is at most 10^18.
     fn times(self, unit: u64) -> Result<u64, Problem> {
         // Long multiplication from the last digit: the carry stays below `unit`.
         let carry = digits(self.fraction).rev().fold(0, |carry, digit| (digit * unit + carry) / 10);

@@ -2,8 +2,11 @@
 //!
 //! Nothing here calls the global allocator, unwinds or leaves `errno` changed.
 
+mod helper;
 mod lines;
 pub(crate) mod lock;
+#[allow(dead_code, reason = "Linux and macOS have their own")]
+mod no_signals;
 #[cfg(all(
     any(target_os = "linux", target_os = "macos", windows),
     any(target_arch = "x86_64", target_arch = "aarch64"),
@@ -23,12 +26,15 @@ mod os;
 mod os;
 #[allow(dead_code, reason = "Linux has its own")]
 mod plain_pages;
+#[allow(dead_code, reason = "Linux and Windows never poll")]
+mod polling;
 pub(crate) mod reentry;
 mod resident;
 mod stderr;
 pub(crate) mod sync;
 mod table;
 
+pub(crate) use helper::{HELPER_LINGERS, Helper};
 pub(crate) use lines::for_each_line;
 pub(crate) use lock::{Guard, Locked};
 /// Whether there is a backend for this system. Without one, the system allocator serves.
@@ -40,7 +46,8 @@ pub(crate) use os::process::{
 };
 #[allow(unused_imports)]
 pub(crate) use os::threads::{
-    ExitHook, cpu_count, current_thread, has_other_threads, kernel_thread_id, spawn, thread_is_gone,
+    ExitHook, SignalMask, cpu_count, current_thread, has_other_threads, kernel_thread_id, spawn,
+    thread_is_gone,
 };
 #[allow(unused_imports)]
 pub(crate) use resident::{anonymous_bytes, resident_bytes};
@@ -52,8 +59,11 @@ pub(crate) const ADDRESS_BITS: u32 = 48;
 /// The only huge page size that is used. Larger ones, as with 16 and 64 KiB pages, waste too much.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
+/// If not, a helper thread cannot be started from inside an allocation, and so has to stay.
+pub(crate) const SPAWNS_WITHOUT_ALLOCATING: bool = HAS_PAGES;
+
 /// How much stack a helper thread gets.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum StackSize {
     /// Enough for the allocator's own code.
     Small = 256 << 10,

@@ -51,7 +51,7 @@ loom::thread_local! {
 }
 
 impl World {
-    /// Ends the earliest time-out, if no thread can run otherwise.
+    /// Ends the earliest time-outs, if no thread can run otherwise.
     fn pass_time(&mut self) {
         let states = || self.threads.iter().map(|(state, _)| *state);
         if states().any(|state| matches!(state, State::Running | State::TimedOut))
@@ -63,10 +63,12 @@ impl World {
             State::Asleep { until, .. } => Some((until?, index)),
             _ => None,
         });
-        let (until, index) = timers.min().expect("every thread sleeps for good");
-        self.now = until;
-        self.threads[index].0 = State::TimedOut;
-        self.threads[index].1.unpark();
+        let timers: Vec<_> = timers.collect();
+        self.now = timers.iter().min().expect("every thread sleeps for good").0;
+        for (_, index) in timers.into_iter().filter(|&(until, _)| until == self.now) {
+            self.threads[index].0 = State::TimedOut;
+            self.threads[index].1.unpark();
+        }
     }
 }
 

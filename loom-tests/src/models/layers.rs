@@ -10,23 +10,23 @@ use crate::sys::sync::Ordering::Relaxed;
 use core::time::Duration;
 use std::sync::Arc;
 
-const FOR_EVER: Duration = Duration::from_secs(1);
+pub(super) const FOR_EVER: Duration = Duration::from_secs(1);
 
 /// A source, and the memory at the bottom of it.
-struct User<'a, S>(&'a S, &'a Memory);
+pub(super) struct User<'a, S>(pub(super) &'a S, pub(super) &'a Memory);
 
 impl<S: Source<Space = Host>> User<'_, S> {
-    fn try_take(&self, size: usize) -> Option<Block<Host>> {
+    pub(super) fn try_take(&self, size: usize) -> Option<Block<Host>> {
         let block = self.0.allocate(Request::new(size)).ok()?;
         self.1.begin_use(block.addr.get(), block.size);
         Some(block)
     }
 
-    fn take(&self, size: usize) -> Block<Host> {
+    pub(super) fn take(&self, size: usize) -> Block<Host> {
         self.try_take(size).expect("the request is refused")
     }
 
-    fn give(&self, block: Block<Host>) {
+    pub(super) fn give(&self, block: Block<Host>) {
         self.1.end_use(block.addr.get(), block.size);
         // SAFETY: `end_use` has checked that the block is live.
         unsafe { self.0.release(block) };
@@ -113,8 +113,9 @@ pub(super) fn waiter_against_release() {
     });
 }
 
+/// `waiting::a_free_races_a_new_head` goes deeper, from a queue that has already formed.
 pub(super) fn two_waiters_against_one_release() {
-    explore(2, || {
+    explore(1, || {
         let memory = Memory::new();
         let retry = Retry::new(Limited::new(&memory, Some(2 * PAGE)), FOR_EVER);
         let user = User(&retry, &memory);

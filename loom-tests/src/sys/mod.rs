@@ -9,15 +9,22 @@ pub(crate) mod sync;
 mod table;
 
 mount! {
+    "../../../src/sys/helper.rs" as mod helper;
     "../../../src/sys/lock.rs" as pub(crate) mod lock;
+    "../../../src/sys/no_signals.rs" as mod no_signals;
+    "../../../src/sys/reentry.rs" as pub(crate) mod reentry;
 }
 
 pub(crate) use crate::check::threads::now;
+pub(crate) use helper::{HELPER_LINGERS, Helper};
 pub(crate) use lock::{Guard, Locked};
+pub(crate) use no_signals::SignalMask;
 pub(crate) use table::{Table, Zeroable};
 
 use crate::check::threads;
 use core::ffi::{CStr, c_void};
+
+pub(crate) const SPAWNS_WITHOUT_ALLOCATING: bool = true;
 
 pub(crate) fn unlikely<T>(value: T) -> T {
     value

@@ -176,6 +176,7 @@ impl<B: Source<Space = Host>> Heap<B> {
             bytes_limit: limited.limit(),
             bytes_held: held,
             max_bytes_held: limited.peak().max(held),
+            bytes_resident: None,
             num_retries: self.layers.num_retries(),
             num_failures: self.layers.num_failures(),
         }

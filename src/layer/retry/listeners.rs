@@ -1,20 +1,32 @@
 //! Pressure listeners, and the thread that runs them.
 //!
-//! Telling takes no memory and no lock, so an allocation can do it. The list is never locked
-//! while a listener runs, so a listener may add or remove listeners.
+//! Telling takes no memory and no lock, so an allocation can do it. Nothing is allocated, dropped
+//! or called under the list's lock, so a listener may add or remove listeners.
 
 use crate::sys;
-use crate::sys::Locked;
-use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sys::sync::{AtomicBool, AtomicU32, AtomicUsize, Futex};
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicBool, AtomicU64, AtomicUsize};
+use crate::sys::{Helper, Locked, SignalMask};
 use core::cell::Cell;
 use core::ffi::c_void;
+use core::time::Duration;
 use core::{fmt, mem, ptr};
 use once_cell::race::OnceBox;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-type Listener = Arc<dyn Fn(usize) + Send + Sync>;
+/// How often listeners hear while pressure lasts.
+const REMINDER_PERIOD: Duration = Duration::from_millis(100);
+
+type Measure = Box<dyn Fn() -> usize + Send + Sync>;
+
+#[derive(Clone)]
+struct Listener {
+    id: u64,
+    call: Arc<dyn Fn(usize) + Send + Sync>,
+    /// That of the thread which added it, as a thread that it started would have.
+    signals: SignalMask,
+}
 
 std::thread_local! {
     static RUNS_LISTENERS: Cell<bool> = const { Cell::new(false) };
@@ -28,21 +40,23 @@ pub(super) struct Listeners(OnceBox<Arc<Hub>>);
 
 struct Hub {
     list: Locked<List>,
-    /// Advanced after `wanted` or `closed` is set.
-    news: Futex,
-    // ORDERING: the fields below are Relaxed throughout. `news` publishes the first two, and
-    // the others are hints.
+    helper: Helper,
+    measure: OnceBox<Measure>,
+    // ORDERING: the fields below are Relaxed throughout. A call of the helper publishes the first
+    // three, and the others are hints.
+    /// The latest figure, which a fresher one may replace.
     wanted: AtomicUsize,
+    /// The largest figure that has to be heard.
+    asked: AtomicUsize,
     closed: AtomicBool,
     count: AtomicUsize,
-    /// The process in which the thread runs. A forked child starts its own when it needs one.
-    running_in: AtomicU32,
+    heard_at_millis: AtomicU64,
 }
 
 #[derive(Default)]
 struct List {
     /// In order of id.
-    entries: Vec<(u64, Listener)>,
+    entries: Vec<Listener>,
     last_id: u64,
 }
 
@@ -56,25 +70,56 @@ impl Listeners {
         self.0.get().is_some_and(|hub| hub.count.load(Relaxed) != 0)
     }
 
+    fn hub(&self) -> &Arc<Hub> {
+        self.0.get_or_init(|| Box::new(Arc::new(Hub::new())))
+    }
+
+    pub(super) fn measure_with(&self, measure: Measure) {
+        self.hub().measure.get_or_init(|| Box::new(measure));
+    }
+
     pub(super) fn add(&self, listener: impl Fn(usize) + Send + Sync + 'static) -> PressureGuard {
-        let hub = self.0.get_or_init(|| Box::new(Arc::new(Hub::new())));
-        let listener = Arc::new(listener);
+        let (hub, call, signals) = (self.hub(), Arc::new(listener), SignalMask::current());
+        let mut spare = Vec::new();
         let mut list = hub.list.lock();
+        while list.entries.len() == list.entries.capacity() {
+            let len = list.entries.len();
+            if len < spare.capacity() {
+                spare.append(&mut list.entries);
+                mem::swap(&mut spare, &mut list.entries);
+            } else {
+                drop(list);
+                spare.reserve(2 * len + 1);
+                list = hub.list.lock();
+            }
+        }
         list.last_id += 1;
         let id = list.last_id;
-        list.entries.push((id, listener));
+        list.entries.push(Listener { id, call, signals });
         hub.count.store(list.entries.len(), Relaxed);
         drop(list);
-        hub.start_thread();
+        // Some systems cannot start it later, from inside an allocation.
+        hub.summon();
         PressureGuard { hub: Arc::clone(hub), id }
+    }
+
+    /// The next message is for at least `bytes`.
+    pub(super) fn ask(&self, bytes: usize) {
+        self.0.get().inspect(|hub| _ = hub.asked.fetch_max(bytes, Relaxed));
     }
 
     pub(super) fn tell(&self, wanted: usize) {
         if let Some(hub) = self.0.get() {
-            hub.wanted.fetch_max(wanted, Relaxed);
-            hub.announce();
-            hub.start_thread();
+            hub.wanted.swap(wanted, Relaxed);
+            hub.note_time();
+            hub.summon();
         }
+    }
+
+    /// Whether a reminder is late, as when the thread has no measure or could not start.
+    pub(super) fn are_overdue(&self) -> bool {
+        let heard_at = self.0.get().map_or(0, |hub| hub.heard_at_millis.load(Relaxed));
+        sys::now() > Duration::from_millis(heard_at) + 2 * REMINDER_PERIOD
     }
 
     pub(super) fn lock_for_fork(&self) {
@@ -90,7 +135,7 @@ impl Drop for Listeners {
     fn drop(&mut self) {
         if let Some(hub) = self.0.get() {
             hub.closed.store(true, Relaxed);
-            hub.announce();
+            hub.helper.summon(|| false);
         }
     }
 }
@@ -99,53 +144,66 @@ impl Hub {
     fn new() -> Self {
         Self {
             list: Locked::new(List::default()),
-            news: Futex::new(0),
+            helper: Helper::new(),
+            measure: OnceBox::new(),
             wanted: AtomicUsize::new(0),
+            asked: AtomicUsize::new(0),
             closed: AtomicBool::new(false),
             count: AtomicUsize::new(0),
-            running_in: AtomicU32::new(0),
+            heard_at_millis: AtomicU64::new(0),
         }
     }
 
-    fn announce(&self) {
-        // ORDERING: Release pairs with the Acquire in `serve`.
-        self.news.fetch_add(1, Release);
-        self.news.wake_one();
+    fn note_time(&self) {
+        self.heard_at_millis.store(sys::now().as_millis() as u64, Relaxed);
     }
 
-    /// Does nothing if the thread runs. If it cannot start, the next call tries again.
-    fn start_thread(self: &Arc<Self>) {
+    fn summon(self: &Arc<Self>) {
         extern "C" fn run(hub: *mut c_void) -> *mut c_void {
             RUNS_LISTENERS.set(true);
-            // SAFETY: `start_thread` gave this thread one reference.
+            // SAFETY: `summon` gave this thread one reference.
             unsafe { Arc::from_raw(hub.cast::<Hub>()) }.serve();
             ptr::null_mut()
         }
-        let process = sys::process_id();
-        if self.running_in.swap(process, Relaxed) == process {
-            return;
-        }
-        let hub = Arc::into_raw(Arc::clone(self));
-        // SAFETY: a `Hub` is shareable, and `run` takes over the reference.
-        if !unsafe {
-            sys::spawn(c"millpond-listen", sys::StackSize::Full, run, hub.cast_mut().cast())
-        } {
-            // SAFETY: no thread took the reference. It is not the last, so nothing is freed.
-            drop(unsafe { Arc::from_raw(hub) });
-            self.running_in.store(0, Relaxed);
-        }
+        self.helper.summon(|| {
+            let hub = Arc::into_raw(Arc::clone(self));
+            // SAFETY: a `Hub` is shareable, and `run` takes over the reference.
+            let has_started = unsafe {
+                sys::spawn(c"millpond-listen", sys::StackSize::Full, run, hub.cast_mut().cast())
+            };
+            if !has_started {
+                // SAFETY: no thread took the reference. It is not the last, so nothing is freed.
+                drop(unsafe { Arc::from_raw(hub) });
+            }
+            has_started
+        });
     }
 
     fn serve(&self) {
+        let measure = || self.measure.get().map(|measure| measure());
+        let mut has_just_called = false;
         loop {
-            // ORDERING: Acquire pairs with the Release in `announce`.
-            let seen = self.news.load(Acquire);
+            self.helper.begin_work();
             if self.closed.load(Relaxed) {
                 return;
             }
-            match self.wanted.swap(0, Relaxed) {
-                0 => self.news.wait(seen, None),
-                wanted => self.call_each(wanted),
+            let mut wanted = self.wanted.swap(0, Relaxed);
+            // A figure from while the listeners ran does not know of what they then freed.
+            if mem::take(&mut has_just_called) && wanted != 0 {
+                wanted = measure().unwrap_or(wanted);
+            }
+            wanted = wanted.max(self.asked.swap(0, Relaxed));
+            if wanted == 0 && self.count.load(Relaxed) != 0 && measure().unwrap_or(0) != 0 {
+                if self.helper.rest(REMINDER_PERIOD) {
+                    continue;
+                }
+                wanted = measure().unwrap_or(0);
+            }
+            if wanted != 0 {
+                self.call_each(wanted);
+                has_just_called = true;
+            } else if self.helper.is_dismissed() {
+                return;
             }
         }
     }
@@ -153,13 +211,15 @@ impl Hub {
     fn call_each(&self, wanted: usize) {
         let mut last_id = 0;
         loop {
-            let next = self.list.lock().entries.iter().find(|(id, _)| *id > last_id).cloned();
-            let Some((id, listener)) = next else { return };
+            let next = self.list.lock().entries.iter().find(|it| it.id > last_id).cloned();
+            let Some(Listener { id, call, signals }) = next else { return self.note_time() };
             last_id = id;
-            // The listener's own drop, and that of what it panics with, may panic too.
-            let outcome = catch_unwind(AssertUnwindSafe(|| listener(wanted)));
-            mem::forget(catch_unwind(AssertUnwindSafe(|| drop(outcome))));
-            mem::forget(catch_unwind(AssertUnwindSafe(|| drop(listener))));
+            signals.apply_during(|| {
+                // The listener's own drop, and that of what it panics with, may panic too.
+                let outcome = catch_unwind(AssertUnwindSafe(|| call(wanted)));
+                mem::forget(catch_unwind(AssertUnwindSafe(|| drop(outcome))));
+                mem::forget(catch_unwind(AssertUnwindSafe(|| drop(call))));
+            });
         }
     }
 }
@@ -176,7 +236,7 @@ pub struct PressureGuard {
 impl Drop for PressureGuard {
     fn drop(&mut self) {
         let mut list = self.hub.list.lock();
-        let position = list.entries.iter().position(|(id, _)| *id == self.id);
+        let position = list.entries.iter().position(|it| it.id == self.id);
         let removed = position.map(|position| list.entries.remove(position));
         self.hub.count.store(list.entries.len(), Relaxed);
         // The listener's captures may do anything when they drop, so the lock goes first.

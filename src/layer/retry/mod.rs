@@ -1,29 +1,32 @@
 //! Waits for other threads' frees instead of failing at once.
 //!
-//! # Invariants
-//!
-//! No wake-up is lost. A waiter announces itself, fences, and then tries. A releaser frees,
-//! fences, and then looks for waiters. So the try sees the memory, or the releaser the waiter.
-//!
 //! # Progress
 //!
-//! Only a failed request waits, and never past its deadline.
+//! A request waits only if it has failed, or if an earlier one has and claims what is freed. It
+//! never waits past its deadline and one short grace. While nobody waits, a request and a free each
+//! cost a load or two here, and write nothing.
 
+mod advice;
+mod claim;
 mod listeners;
+mod pressure;
+mod queue;
+mod wait;
 
+pub(crate) use advice::{Advice, Manner};
 pub use listeners::PressureGuard;
 pub(crate) use listeners::on_listener_thread;
+pub(crate) use pressure::Fill;
 
 use crate::source::{AllocError, Block, Request, Source, Usage};
-use crate::stats::Pressure;
 use crate::sys;
-use crate::sys::sync::Ordering::{Acquire, Relaxed, SeqCst};
-use crate::sys::sync::{AtomicU32, AtomicU64, AtomicUsize, Futex, const_fn, fence};
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicU32, AtomicU64, AtomicUsize, const_fn};
 use core::time::Duration;
 use listeners::Listeners;
-
-/// Frees into a thread's own cache wake nobody, so a waiter reclaims this often.
-const RECLAIM_PERIOD: Duration = Duration::from_millis(10);
+use once_cell::race::OnceRef;
+use queue::Queue;
+use wait::Wait;
 
 /// The end of a request that could not be served.
 #[derive(Clone, Copy, Debug)]
@@ -35,23 +38,26 @@ pub(crate) struct Refusal {
 /// When the inner source fails: trims it, tells the pressure listeners, and waits for frees until
 /// a deadline.
 ///
-/// It does not wait for a request that can never fit, or in a process with no other thread.
+/// Requests wait in order of arrival, and what is freed is kept for the first. Later ones pass it
+/// when use has stopped falling. It does not wait for a request that can never fit, or in a process
+/// with no other thread.
 pub struct Retry<S> {
     inner: S,
     others_could_free: fn() -> bool,
-    /// Advanced by each release that sees a waiter.
-    releases: Futex,
-    // ORDERING: the fields below are Relaxed throughout. They are settings and counts, and
-    // `waiters` is ordered by the two fences.
-    waiters: AtomicU32,
-    waiting_bytes: AtomicUsize,
+    advice: OnceRef<'static, Advice>,
+    queue: Queue,
+    listeners: Listeners,
+    // ORDERING: the fields below are Relaxed throughout. They are settings, counts and hints.
     deadline_nanos: AtomicU64,
     soft_percent: AtomicU32,
-    /// The use that listeners last heard of, or zero while it is below the soft threshold.
+    /// The use that listeners last heard of, or zero while there is no pressure.
     use_told: AtomicUsize,
+    /// Threads that are reclaiming before they queue.
+    reclaimers: AtomicU32,
+    /// When a waiter may next reclaim, in nanoseconds.
+    next_reclaim: AtomicU64,
     retries: AtomicU64,
     failures: AtomicU64,
-    listeners: Listeners,
 }
 
 const fn nanos(time: Duration) -> u64 {
@@ -65,9 +71,10 @@ impl<S> Retry<S> {
             Self {
                 inner,
                 others_could_free: || sys::has_other_threads(0),
-                releases: Futex::new(0),
-                waiters: AtomicU32::new(0),
-                waiting_bytes: AtomicUsize::new(0),
+                advice: OnceRef::new(),
+                queue: Queue::new(),
+                reclaimers: AtomicU32::new(0),
+                next_reclaim: AtomicU64::new(0),
                 deadline_nanos: AtomicU64::new(nanos(deadline)),
                 soft_percent: AtomicU32::new(85),
                 use_told: AtomicUsize::new(0),
@@ -82,6 +89,11 @@ impl<S> Retry<S> {
     pub(crate) const fn with_others_could_free(mut self, test: fn() -> bool) -> Self {
         self.others_could_free = test;
         self
+    }
+
+    /// Only the first call counts.
+    pub(crate) fn take_advice(&self, advice: &'static Advice) {
+        _ = self.advice.set(advice);
     }
 
     /// The source inside.
@@ -100,8 +112,14 @@ impl<S> Retry<S> {
     }
 
     /// The sum of the requests that are waiting now.
+    #[inline]
     pub fn waiting_bytes(&self) -> usize {
-        self.waiting_bytes.load(Relaxed)
+        self.queue.bytes()
+    }
+
+    /// How much has to be freed for the waiting requests. Zero until a reclaim has fallen short.
+    pub(crate) fn shortfall(&self) -> usize {
+        self.queue.shortfall()
     }
 
     /// How many requests failed at first and were tried again.
@@ -120,185 +138,117 @@ impl<S> Retry<S> {
         self.failures.store(0, Relaxed);
     }
 
-    /// Calls `listener` with the bytes wanted, whenever a request waits or use rises past the
-    /// soft threshold, until the guard is dropped.
+    /// Calls `listener` with the bytes wanted, while a request waits and as requests are served
+    /// above the soft threshold, until the guard is dropped.
     ///
-    /// Listeners run one after another, on a thread that the first call starts.
+    /// Listeners run one after another, on a thread of their own that ends when it is idle.
     pub fn on_pressure(&self, listener: impl Fn(usize) + Send + Sync + 'static) -> PressureGuard {
         self.use_told.store(0, Relaxed);
         self.listeners.add(listener)
     }
 
+    /// Gives the listeners' thread a way to ask for `bytes_to_shed`. It can then remind them while
+    /// no request comes, and never passes on a stale figure. Only the first call counts.
+    pub(crate) fn remind_listeners_with(
+        &self,
+        measure: impl Fn() -> usize + Send + Sync + 'static,
+    ) {
+        self.listeners.measure_with(Box::new(measure));
+    }
+
     /// Tells waiters that memory was freed by another way than `release`.
     #[inline]
     pub(crate) fn wake_waiters(&self) {
-        // ORDERING: SeqCst pairs with the fence in `wait_for`; see the invariant above.
-        fence(SeqCst);
-        if self.waiters.load(Relaxed) != 0 {
-            // ORDERING: Relaxed. The fence above releases to the Acquire in `wait_for`, so a waiter
-            // that reads the new value, and will sleep on it, also sees the freed memory.
-            self.releases.fetch_add(1, Relaxed);
-            self.releases.wake_all();
-        }
+        self.queue.note_free();
     }
 
+    /// Nothing else is locked under these locks, so a fork takes them last.
     pub(crate) fn lock_for_fork(&self) {
         self.listeners.lock_for_fork();
+        self.queue.lock_for_fork();
     }
 
     pub(crate) fn unlock_after_fork(&self, in_child: bool) {
         if in_child {
-            self.waiters.store(0, Relaxed);
-            self.waiting_bytes.store(0, Relaxed);
+            self.reclaimers.store(0, Relaxed);
+            self.use_told.store(0, Relaxed);
         }
+        self.queue.unlock_after_fork(in_child);
         self.listeners.unlock_after_fork();
+    }
+
+    fn patience(&self) -> Duration {
+        Duration::from_nanos(self.deadline_nanos.load(Relaxed))
+    }
+
+    fn manner(&self) -> Manner {
+        self.advice.get().map_or(Manner::Ordinary, |advice| (advice.manner)())
+    }
+
+    fn own_growth(&self) -> usize {
+        self.advice.get().map_or(0, |advice| (advice.growth)())
+    }
+
+    fn is_reclaim_due(&self, now: Duration) -> bool {
+        nanos(now) >= self.next_reclaim.load(Relaxed)
     }
 }
 
 impl<S: Source> Retry<S> {
-    /// How close the inner source is to its limit. Cached bytes do not count.
-    pub fn pressure(&self) -> Pressure {
-        if self.waiters.load(Relaxed) != 0 {
-            Pressure::Critical
-        } else if self.bytes_to_shed(self.inner.usage()) != 0 {
-            Pressure::High
-        } else {
-            Pressure::Normal
-        }
-    }
-
-    /// Zero below the soft threshold. Above, enough to get a little way under it.
-    fn bytes_to_shed(&self, usage: Usage) -> usize {
-        let Some(limit) = usage.limit else { return 0 };
-        let soft = (limit as u128 * u128::from(self.soft_percent.load(Relaxed)) / 100) as usize;
-        match usage.held.saturating_sub(usage.cached).saturating_sub(soft) {
-            0 => 0,
-            excess => excess + limit / 32,
-        }
-    }
-
-    /// Tells listeners when use passes the soft threshold, and again at each further 1/64 of the
-    /// limit. Called after use has grown.
-    #[inline]
-    pub(crate) fn watch_use(&self) {
-        if !self.listeners.exist() {
-            return;
-        }
-        let usage = self.inner.usage();
-        let (used, wanted) = (usage.held.saturating_sub(usage.cached), self.bytes_to_shed(usage));
-        let told = self.use_told.load(Relaxed);
-        if wanted == 0 {
-            if told != 0 {
-                self.use_told.store(0, Relaxed);
-            }
-        } else if told == 0 || used.saturating_sub(told) >= usage.limit.unwrap_or(0) / 64 {
-            self.use_told.store(used, Relaxed);
-            self.listeners.tell(wanted);
-        } else if used < told {
-            self.use_told.store(used, Relaxed);
-        }
-    }
-
     /// Runs `attempt`, which needs about `size` bytes, under this layer's policy. `reclaim` frees
-    /// whatever is cached. Neither may release through this layer, or the waiter wakes itself.
+    /// whatever is cached, for any size: one waiter runs it for all.
     #[inline]
     pub(crate) fn persist<T>(
         &self,
         size: usize,
+        attempt: impl FnMut() -> Result<T, AllocError>,
+        reclaim: impl FnMut(),
+    ) -> Result<T, Refusal> {
+        self.persist_resize(size, size, attempt, reclaim)
+    }
+
+    /// Like `persist`, for a block of `size` bytes that may need only `growth` more.
+    #[inline]
+    pub(crate) fn persist_resize<T>(
+        &self,
+        size: usize,
+        growth: usize,
         mut attempt: impl FnMut() -> Result<T, AllocError>,
         mut reclaim: impl FnMut(),
     ) -> Result<T, Refusal> {
-        let result =
-            attempt().or_else(|error| self.recover(size, error, &mut attempt, &mut reclaim));
+        let may_try = self.waiting_bytes() == 0 || self.may_pass(size, growth);
+        let result = match may_try.then(&mut attempt) {
+            Some(Ok(served)) => Ok(served),
+            first => {
+                let first_error = first.and_then(Result::err);
+                self.recover((size, growth), first_error, &mut attempt, &mut reclaim)
+            }
+        };
         result.inspect(|_| self.watch_use())
     }
 
+    /// Whether a request may be tried ahead of those that wait.
     #[cold]
+    fn may_pass(&self, size: usize, growth: usize) -> bool {
+        let can_never_fit = || self.inner.usage().limit.is_some_and(|limit| size > limit);
+        growth == 0
+            || self.in_use().saturating_add(growth) <= self.queue.ceiling()
+            || self.manner() != Manner::Ordinary
+            || on_listener_thread()
+            || self.patience().is_zero()
+            || can_never_fit()
+    }
+
+    #[cold]
+    #[inline(never)]
     fn recover<T>(
         &self,
-        size: usize,
-        first_error: AllocError,
+        sizes: (usize, usize),
+        first_error: Option<AllocError>,
         attempt: &mut dyn FnMut() -> Result<T, AllocError>,
         reclaim: &mut dyn FnMut(),
     ) -> Result<T, Refusal> {
-        let start = sys::now();
-        let mut result = Err(self.explain(size, first_error));
-        let may_pass =
-            |result: &Result<T, AllocError>| result.as_ref().is_err_and(|e| e.is_temporary());
-        if may_pass(&result) {
-            self.retries.fetch_add(1, Relaxed);
-            reclaim();
-            result = attempt();
-        }
-        if may_pass(&result) {
-            let patience = Duration::from_nanos(self.deadline_nanos.load(Relaxed));
-            if !patience.is_zero() && (self.listeners.exist() || (self.others_could_free)()) {
-                result = self.wait_for(size, start.saturating_add(patience), attempt, reclaim);
-            } else {
-                self.ask_listeners_for(size);
-            }
-        }
-        result.map_err(|error| {
-            self.failures.fetch_add(1, Relaxed);
-            Refusal { error, waited: sys::now().saturating_sub(start) }
-        })
-    }
-
-    /// An inner layer may have asked the limit for only a part of the request.
-    fn explain(&self, size: usize, error: AllocError) -> AllocError {
-        match error {
-            AllocError::OverLimit { limit: most, .. } | AllocError::TooLarge { most, .. }
-                if size > most =>
-            {
-                AllocError::TooLarge { requested: size, most }
-            }
-            // The request fits, but not with the page or the records that come with it.
-            AllocError::TooLarge { most, .. } => AllocError::TooLarge { requested: size, most },
-            other => other,
-        }
-    }
-
-    fn ask_listeners_for(&self, bytes: usize) {
-        if self.listeners.exist() {
-            self.listeners.tell(bytes.max(self.bytes_to_shed(self.inner.usage())));
-        }
-    }
-
-    fn wait_for<T>(
-        &self,
-        size: usize,
-        deadline: Duration,
-        attempt: &mut dyn FnMut() -> Result<T, AllocError>,
-        reclaim: &mut dyn FnMut(),
-    ) -> Result<T, AllocError> {
-        self.waiting_bytes.fetch_add(size, Relaxed);
-        self.waiters.fetch_add(1, Relaxed);
-        // ORDERING: SeqCst pairs with the fence in `wake_waiters`; see the invariant above.
-        fence(SeqCst);
-        let mut next_reclaim = sys::now().saturating_add(RECLAIM_PERIOD).min(deadline);
-        let mut just_reclaimed = true;
-        let result = loop {
-            // ORDERING: Acquire pairs with the fence in `wake_waiters`.
-            let seen = self.releases.load(Acquire);
-            let result = attempt();
-            let now = sys::now();
-            let is_last = just_reclaimed && now >= deadline;
-            if is_last || !result.as_ref().is_err_and(|error| error.is_temporary()) {
-                break result;
-            }
-            if just_reclaimed {
-                self.ask_listeners_for(self.waiting_bytes());
-            }
-            self.releases.wait(seen, Some(next_reclaim.saturating_sub(now)));
-            just_reclaimed = sys::now() >= next_reclaim;
-            if just_reclaimed {
-                reclaim();
-                next_reclaim = sys::now().saturating_add(RECLAIM_PERIOD).min(deadline);
-            }
-        };
-        self.waiters.fetch_sub(1, Relaxed);
-        self.waiting_bytes.fetch_sub(size, Relaxed);
-        result
+        Wait::new(self, sizes, attempt, reclaim).run(first_error)
     }
 }
 

@@ -3,8 +3,7 @@
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 
-use crate::settings::limit::share_of_memory;
-use crate::settings::{Limit, LimitOrigin, Share, cgroup, host_limit};
+use crate::settings::{Bounds, Share, cgroup, share_of_memory};
 
 const V1_NO_LIMIT: &str = "9223372036854771712\n";
 
@@ -19,8 +18,12 @@ fn v2_mount(top: &str) -> String {
     format!("46 36 0:42 {top} /sys rw shared:4 master:2 - cgroup2 cgroup2 rw,nsdelegate\n")
 }
 
-/// The limit of a process with these two `/proc` files, and `files` under `/sys`.
 fn limit(groups: &str, mounts: &str, files: &[(&str, &str)]) -> Option<usize> {
+    bounds(groups, mounts, files)?.total()
+}
+
+/// Of a process with these two `/proc` files, and `files` under `/sys`.
+fn bounds(groups: &str, mounts: &str, files: &[(&str, &str)]) -> Option<Bounds> {
     let root = tempfile::tempdir().unwrap();
     let proc = [("cgroup", groups), ("mountinfo", mounts)];
     for (directory, files) in [("proc/self", &proc[..]), ("sys", files)] {
@@ -30,7 +33,7 @@ fn limit(groups: &str, mounts: &str, files: &[(&str, &str)]) -> Option<usize> {
             fs::write(path, text).unwrap();
         }
     }
-    cgroup::memory_limit(root.path().as_os_str().as_bytes())
+    cgroup::bounds_under(root.path().as_os_str().as_bytes())
 }
 
 #[test]
@@ -131,7 +134,7 @@ fn long_files_and_long_lines_are_read_through() {
 
 #[test]
 fn missing_or_broken_files_give_no_limit() {
-    assert_eq!(cgroup::memory_limit(b"/no/such/root"), None);
+    assert_eq!(cgroup::bounds_under(b"/no/such/root"), None);
     assert_eq!(limit("", &v2_mount("/"), &[("memory.max", "100\n")]), None);
     assert_eq!(limit("0::/\n", "1 2 3\n\n- - - - - -\n", &[("memory.max", "100\n")]), None);
     for text in ["", "-1\n", "12abc\n", "99999999999999999999999\n"] {
@@ -153,8 +156,26 @@ fn a_share_is_of_the_smaller_total_and_says_which() {
 }
 
 #[test]
-fn this_machine_has_a_total() {
-    assert_eq!(host_limit(Limit::Bytes(7)), (7, LimitOrigin::Variable));
-    let (bytes, origin) = host_limit(Limit::Share(Share::AUTO));
-    assert!((1 << 20..crate::sys::physical_memory().unwrap()).contains(&bytes), "{origin}");
+fn a_neighbours_limit_does_not_bind_though_no_other_is_mounted() {
+    let files = [("memory.max", "100\n")];
+    for (group, top) in [("/k/me", "/k/other"), ("/me", "/../other"), ("/", "/../other")] {
+        assert_eq!(limit(&format!("0::{group}\n"), &v2_mount(top), &files), None, "{top}");
+    }
+    assert_eq!(limit("0::/me\n", &v2_mount("/.."), &files), Some(100));
+}
+
+#[test]
+fn high_is_the_total_only_without_a_max() {
+    let read = |max| {
+        let files = [("memory.max", max), ("a/memory.max", "max\n"), ("a/memory.high", "100\n")];
+        bounds("0::/a\n", &v2_mount("/"), &files).map(|it| (it.total(), it.high))
+    };
+    assert_eq!(read("max\n"), Some((Some(100), Some(100))));
+    assert_eq!(read("300\n"), Some((Some(300), Some(100))));
+}
+
+#[test]
+fn a_lifted_limit_differs_from_an_unreadable_one() {
+    let read = |text| bounds("0::/\n", &v2_mount("/"), &[("memory.max", text)]);
+    assert_eq!((read("max\n"), read("")), (Some(Bounds::NONE), None));
 }

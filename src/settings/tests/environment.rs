@@ -13,7 +13,7 @@ fn each_variable_sets_its_own_field() {
     for (name, text, expected) in [
         ("LIMIT", "7", Settings { limit, ..base() }),
         ("DEVICE_LIMIT", "7", Settings { device_limit: limit, ..base() }),
-        ("DEVICE_MAPPING", "on", Settings { device_mapping: true, ..base() }),
+        ("DEVICE_MAPPING", "on", Settings { device_mapping: Some(true), ..base() }),
         ("DEVICE_BYPASS", "on", Settings { device_bypass: true, ..base() }),
         ("RETRY", "7s", Settings { retry: time, ..base() }),
         ("SOFT_LIMIT", "7%", Settings { soft_percent: 7, ..base() }),

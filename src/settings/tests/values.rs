@@ -44,6 +44,16 @@ fn units_without_an_i_are_decimal() {
 }
 
 #[test]
+fn quantities_are_read_as_kubernetes_and_helm_print_them() {
+    let texts = ["129e6", "1E9", "1.073741824e+09", "1288490188800m", "107374182400m", "500000m"];
+    let sizes = [129_000_000, 1_000_000_000, 1 << 30, 1_288_490_188, 107_374_182, 500_000_000_000];
+    for (text, size) in texts.into_iter().zip::<[u64; 6]>(sizes) {
+        assert_eq!(limit(text).ok(), usize::try_from(size).ok().map(|it| Some(Limit::Bytes(it))));
+    }
+    assert_refused("MILLPOND_LIMIT", &["1e19", "99e18", "1e99999999999999999999"], "out of range");
+}
+
+#[test]
 fn fractions_are_exact_and_round_down() {
     assert_eq!(bytes("0.1KiB"), 102);
     assert_eq!(bytes("0.0009765625KiB"), 1);
@@ -79,7 +89,9 @@ fn bad_limits_are_refused_with_the_reason() {
         "-1",
         "1.",
         "1.2.3M",
-        "1e9",
+        "1e",
+        "1e-3",
+        "1e3Mi",
         "0x10",
         "1 000",
         "_1",

@@ -1,15 +1,14 @@
 //! Threads and waits. A wait polls, since std's locks allocate on some systems.
 
-use super::process::{now, sleep};
-use crate::sys::StackSize;
+use super::process::sleep;
+use crate::sys::{StackSize, polling};
 use core::ffi::{CStr, c_void};
 use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU32};
 use core::time::Duration;
 
-const FIRST_PAUSE: Duration = Duration::from_micros(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(10);
+pub(crate) use crate::sys::no_signals::SignalMask;
 
 /// A number, never zero, that no other running thread has.
 pub(crate) fn current_thread() -> usize {
@@ -70,13 +69,7 @@ pub(crate) unsafe fn spawn(
 }
 
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
-    let (deadline, mut pause) =
-        (now().saturating_add(timeout.unwrap_or(Duration::MAX)), FIRST_PAUSE);
-    // ORDERING: Relaxed. Like a futex it orders nothing, and the caller looks again.
-    while word.load(Relaxed) == expected && now() < deadline {
-        sleep(pause.min(deadline.saturating_sub(now())));
-        pause = (2 * pause).min(LONGEST_PAUSE);
-    }
+    polling::wait(word, expected, timeout, sleep);
 }
 
 /// Whoever wakes has changed the word, which the poll sees.

@@ -6,20 +6,15 @@ pub(crate) use crate::sys::plain_pages::{
 pub(crate) use libc::__error as errno_location;
 
 use super::keeping_errno;
-use crate::sys::require_whole_pages;
+use crate::sys::{polling, require_whole_pages, run_at_load};
 use core::ffi::{CStr, c_char, c_int, c_void};
+use core::mem::transmute;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 
-const COMPARE_AND_WAIT: u32 = 1;
-const WAKE_ALL: u32 = 0x100;
-const NO_ERRNO: u32 = 0x0100_0000;
-
-// The `ulock` calls are the ones that the system's libc++ waits on atomics with.
 unsafe extern "C" {
-    fn __ulock_wait(operation: u32, word: *mut c_void, expected: u64, micros: u32) -> c_int;
-    fn __ulock_wake(operation: u32, word: *mut c_void, value: u64) -> c_int;
+    safe fn pthread_is_threaded_np() -> c_int;
     safe fn _NSGetMachExecuteHeader() -> *const c_void;
     safe fn issetugid() -> c_int;
 }
@@ -72,35 +67,101 @@ pub(crate) fn thread_is_gone(_kernel_id: u32) -> bool {
     false
 }
 
-/// Whether the process has threads besides the caller and `ignored` others. `true` if unknown.
-pub(crate) fn has_other_threads(ignored: usize) -> bool {
-    let size = size_of::<libc::proc_taskinfo>() as c_int;
-    // SAFETY: a `proc_taskinfo` is plain integers, and the kernel writes at most one.
-    keeping_errno(|| unsafe {
-        let mut info: libc::proc_taskinfo = core::mem::zeroed();
-        let place = (&raw mut info).cast();
-        let written = libc::proc_pidinfo(libc::getpid(), libc::PROC_PIDTASKINFO, 0, place, size);
-        written != size || info.pti_threadnum as usize > ignored + 1
-    })
+/// Whether the process has ever had another thread. A count would need a private interface.
+pub(crate) fn has_other_threads(_ignored: usize) -> bool {
+    pthread_is_threaded_np() != 0
 }
 
-/// # Safety
-///
-/// Nothing is asked: here a thread can name only itself.
-pub(crate) unsafe fn name_thread(_thread: libc::pthread_t, _name: &CStr) {}
+/// A thread has no CPUs of its own here, but it does inherit a quality of service.
+pub(crate) struct Placement;
+
+impl Placement {
+    pub(crate) fn of_process() -> Option<Self> {
+        Some(Self)
+    }
+
+    pub(crate) fn adopt(&self) -> bool {
+        // SAFETY: it changes only how the calling thread is scheduled.
+        unsafe { libc::pthread_set_qos_class_self_np(libc::qos_class_t::QOS_CLASS_DEFAULT, 0) };
+        true
+    }
+}
+
+pub(crate) fn is_main_thread() -> bool {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::pthread_main_np() == 1 }
+}
+
+/// Another thread's mask cannot be read.
+pub(crate) fn blocked_in_main_thread() -> Option<u64> {
+    None
+}
+
+/// Thread-locals are not on the stack.
+pub(crate) fn stack_overhead() -> usize {
+    0
+}
+
+pub(crate) fn name_this_thread(name: &CStr) {
+    // SAFETY: the name ends in a NUL.
+    unsafe { libc::pthread_setname_np(name.as_ptr()) };
+}
+
+/// The word, the value expected, its size, flags, a clock, and nanoseconds.
+type TimedWait = unsafe extern "C" fn(*mut u32, u64, usize, u32, u32, u64) -> c_int;
+/// The word, its size, and flags.
+type Wake = unsafe extern "C" fn(*mut u32, usize, u32) -> c_int;
+
+struct Waits {
+    wait: TimedWait,
+    wake_one: Wake,
+    wake_all: Wake,
+}
+
+/// The public calls for waiting on a word came with macOS 14.4. Without them a wait polls.
+static WAITS: spin::Once<Waits> = spin::Once::new();
+
+run_at_load!(find_waits);
+
+extern "C" fn find_waits() {
+    // SAFETY: the name ends in a NUL.
+    let find =
+        |name: &CStr| NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) });
+    // SAFETY: the functions have these types in `os/os_sync_wait_on_address.h`.
+    let waits = || unsafe {
+        let wake = |name| Some(transmute::<NonNull<c_void>, Wake>(find(name)?));
+        let wait = find(c"os_sync_wait_on_address_with_timeout")?;
+        Some(Waits {
+            wait: transmute::<NonNull<c_void>, TimedWait>(wait),
+            wake_one: wake(c"os_sync_wake_by_address_any")?,
+            wake_all: wake(c"os_sync_wake_by_address_all")?,
+        })
+    };
+    if let Some(waits) = keeping_errno(waits) {
+        WAITS.call_once(|| waits);
+    }
+}
 
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
-    // Zero means no time-out.
-    let micros = timeout.map_or(0, |time| time.as_micros().clamp(1, u32::MAX.into()) as u32);
-    let word = word.as_ptr().cast();
-    // SAFETY: the kernel only reads the word, which outlives the call.
-    unsafe { __ulock_wait(COMPARE_AND_WAIT | NO_ERRNO, word, expected.into(), micros) };
+    const MACH_ABSOLUTE_TIME: u32 = 32;
+    // Zero is refused, and a wait may end early.
+    const RANGE: [Duration; 2] = [Duration::from_nanos(1), Duration::from_secs(3600)];
+    let nanos = timeout.unwrap_or(Duration::MAX).clamp(RANGE[0], RANGE[1]).as_nanos() as u64;
+    keeping_errno(|| match WAITS.get() {
+        // SAFETY: the kernel only reads the word, which outlives the call.
+        Some(waits) => unsafe {
+            (waits.wait)(word.as_ptr(), expected.into(), 4, 0, MACH_ABSOLUTE_TIME, nanos);
+        },
+        None => polling::wait(word, expected, timeout, std::thread::sleep),
+    });
 }
 
 pub(crate) fn futex_wake(word: &AtomicU32, count: i32) {
-    let all = if count == 1 { 0 } else { WAKE_ALL };
-    // SAFETY: the kernel uses the address only as a key.
-    unsafe { __ulock_wake(COMPARE_AND_WAIT | NO_ERRNO | all, word.as_ptr().cast(), 0) };
+    if let Some(waits) = WAITS.get() {
+        let wake = if count == 1 { waits.wake_one } else { waits.wake_all };
+        // SAFETY: the kernel uses the address only as a key.
+        keeping_errno(|| unsafe { wake(word.as_ptr(), 4, 0) });
+    }
 }
 
 pub(crate) fn register_for_fences() -> bool {

@@ -51,6 +51,7 @@ unsafe extern "system" {
     pub(super) fn K32GetProcessMemoryInfo(of: Handle, to: &mut MemoryCounters, len: u32) -> c_int;
     pub(super) safe fn GetCurrentProcessId() -> u32;
     pub(super) safe fn GetCurrentThreadId() -> u32;
+    pub(super) safe fn GetCurrentThreadStackLimits(low: &mut usize, high: &mut usize);
     pub(super) safe fn FlushProcessWriteBuffers();
     pub(super) safe fn GetStdHandle(which: u32) -> Handle;
     pub(super) safe fn GetEnvironmentStringsW() -> *mut u16;
@@ -74,10 +75,14 @@ unsafe extern "system" {
         written: &mut u32,
         overlapped: *mut c_void,
     ) -> c_int;
-    // It takes an `extern "system"` function, which on 64-bit Windows is the C convention.
-    pub(super) fn CreateThread(
+}
+
+unsafe extern "C" {
+    // It takes an `extern "system"` function, which on 64-bit Windows is the C convention, and
+    // reads the low half of the result.
+    pub(super) fn _beginthreadex(
         attributes: *const c_void,
-        stack: usize,
+        stack: u32,
         run: extern "C" fn(*mut c_void) -> *mut c_void,
         argument: *mut c_void,
         flags: u32,
@@ -92,7 +97,9 @@ unsafe extern "system" {
     pub(super) safe fn WakeByAddressAll(word: *const u32);
 }
 
-#[link(name = "ntdll")]
+// The Windows SDK's import library may lack it. MinGW's has it, and `raw-dylib` there needs `dlltool`.
+#[cfg_attr(target_env = "msvc", link(name = "ntdll", kind = "raw-dylib"))]
+#[cfg_attr(not(target_env = "msvc"), link(name = "ntdll"))]
 unsafe extern "system" {
     pub(super) safe fn RtlDllShutdownInProgress() -> u8;
 }

@@ -7,6 +7,8 @@ use core::ptr;
 use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 
+pub(crate) use crate::sys::no_signals::SignalMask;
+
 /// A number, never zero, that no other running thread has.
 pub(crate) fn current_thread() -> usize {
     kernel_thread_id() as usize
@@ -51,10 +53,10 @@ pub(crate) struct ExitHook(u32);
 
 impl ExitHook {
     pub(crate) fn new(at_exit: extern "C" fn(*mut c_void)) -> Option<Self> {
-        // A fiber's slot may end on any thread. When the process ends, the other threads are
-        // already dead, perhaps with locks held.
-        extern "system" fn slot_ends(thread: *mut c_void) {
-            if thread.addr() == current_thread() && !is_process_ending() {
+        // A slot also ends when another fiber deletes its fiber, and the thread then goes on. When
+        // the process ends, the other threads are already dead, perhaps with locks held.
+        extern "system" fn slot_ends(fiber: *mut c_void) {
+            if fiber.addr() == current_fiber() && !is_process_ending() {
                 AT_EXIT.get().inspect(|at_exit| at_exit(ptr::null_mut()));
             }
         }
@@ -64,15 +66,24 @@ impl ExitHook {
         (index != u32::MAX).then_some(Self(index))
     }
 
-    /// Asks for the call on this thread. It gets null, since a fiber can outlive `_value`.
+    /// Asks for the call on the thread that ends while it runs this fiber. That gets null, since a
+    /// fiber can outlive `_value`, and move to another thread.
     pub(crate) fn arm(self, _value: *const c_void) {
-        let thread = ptr::without_provenance(current_thread());
+        let fiber = ptr::without_provenance(current_fiber());
         // SAFETY: the index is never freed, and its value is never read through.
-        keeping_error(|| unsafe { api::FlsSetValue(self.0, thread) });
+        keeping_error(|| unsafe { api::FlsSetValue(self.0, fiber) });
     }
 }
 
-/// Starts a detached thread without calling the global allocator.
+/// The top of the running stack. Unlike a fiber's handle, a plain thread has one too.
+fn current_fiber() -> usize {
+    let (mut low, mut high) = (0, 0);
+    api::GetCurrentThreadStackLimits(&mut low, &mut high);
+    high
+}
+
+/// Starts a detached thread without calling the global allocator. It goes through the C runtime,
+/// which a listener may use.
 ///
 /// # Safety
 ///
@@ -84,10 +95,11 @@ pub(crate) unsafe fn spawn(
     argument: *mut c_void,
 ) -> bool {
     const SIZE_IS_RESERVED: u32 = 0x1_0000;
-    let (stack, no_id) = (stack as usize, ptr::null_mut());
+    let (stack, no_id) = (stack as u32, ptr::null_mut());
     // SAFETY: the caller vouches for `run`, and the handle is closed once.
     keeping_error(|| unsafe {
-        let thread = api::CreateThread(ptr::null(), stack, run, argument, SIZE_IS_RESERVED, no_id);
+        let thread =
+            api::_beginthreadex(ptr::null(), stack, run, argument, SIZE_IS_RESERVED, no_id);
         if !thread.is_null() {
             api::CloseHandle(thread);
         }

@@ -1,13 +1,17 @@
 //! What is particular to Linux, with glibc or musl.
 
+mod guest;
 mod pages;
 mod threads;
 
+pub(crate) use guest::{
+    Placement, blocked_in_main_thread, is_main_thread, name_this_thread, stack_overhead,
+};
 pub(crate) use libc::__errno_location as errno_location;
 pub(crate) use pages::{collapse, has_huge_pages, purge, remap, resident_pages, set_huge_pages};
 pub(crate) use threads::{
     cpu_count, fence_all_threads, futex_wait, futex_wake, has_other_threads, kernel_thread_id,
-    name_thread, register_for_fences, thread_is_gone,
+    register_for_fences, thread_is_gone,
 };
 
 use super::keeping_errno;

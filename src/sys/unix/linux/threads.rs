@@ -2,7 +2,6 @@
 
 use crate::sys::lines::status_fields;
 use crate::sys::os::{errno, keeping_errno};
-use core::ffi::CStr;
 use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 use core::{mem, ptr};
@@ -41,14 +40,6 @@ pub(crate) fn cpu_count() -> usize {
             _ => 1,
         }
     })
-}
-
-/// # Safety
-///
-/// `thread` has been neither joined nor detached.
-pub(crate) unsafe fn name_thread(thread: libc::pthread_t, name: &CStr) {
-    // SAFETY: the handle is valid, and the name ends in a NUL.
-    unsafe { libc::pthread_setname_np(thread, name.as_ptr()) };
 }
 
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {

@@ -1,0 +1,105 @@
+//! The heap's limit: setting it, who may pass it, and how close the heap is to it.
+
+mod container;
+mod pressure;
+mod thread;
+
+pub(crate) use container::origin;
+pub(super) use container::{lock_for_fork, unlock_after_fork};
+pub(crate) use pressure::{room, shortfall};
+pub(crate) use thread::overdrawing;
+pub(super) use thread::standing;
+
+use super::upkeep::{history, purger};
+use super::{HEAP, start};
+use crate::layer::{Advice, PressureGuard, Watcher};
+use crate::settings::{Limit, LimitOrigin, Settings};
+use crate::stats::{Pressure, Stats};
+use crate::sys;
+use core::time::Duration;
+
+static ADVICE: Advice = Advice {
+    is_calm: pressure::is_calm,
+    fill: pressure::fill,
+    in_use: pressure::in_use,
+    growth: thread::growth,
+    manner: thread::manner,
+    on_shortfall: || (),
+};
+static WATCHER: Watcher =
+    Watcher { before_growth: container::before_growth, after_change: thread::note_charge };
+
+/// Part of the heap's start, so it does not allocate.
+pub(super) fn apply(settings: &Settings) {
+    HEAP.retry().take_advice(&ADVICE);
+    HEAP.retry().set_deadline(settings.retry);
+    HEAP.retry().set_soft_percent(settings.soft_percent);
+    HEAP.limited().report_to(&WATCHER);
+    match settings.limit {
+        Some(Limit::Bytes(bytes)) => container::fix(Some(bytes), LimitOrigin::Variable),
+        Some(Limit::Share(share)) => container::follow_share(share),
+        None => {}
+    }
+}
+
+pub(crate) fn set(limit: Option<usize>) {
+    start();
+    container::fix(limit, LimitOrigin::Code);
+    if limit.is_some_and(|limit| HEAP.limited().held() > limit) {
+        super::trim();
+    }
+    history::note();
+    pressure::forget_sums();
+    HEAP.retry().wake_waiters();
+    HEAP.retry().watch_use();
+}
+
+pub(crate) fn set_retry(deadline: Duration) {
+    start();
+    HEAP.retry().set_deadline(deadline);
+}
+
+/// Brings a limit that is a share up to date, if that is due. It waits for no lock.
+#[inline]
+pub(crate) fn follow_container() {
+    if container::look_if_due() {
+        HEAP.retry().watch_use();
+    }
+}
+
+pub(crate) fn on_pressure(listener: impl Fn(usize) + Send + Sync + 'static) -> PressureGuard {
+    start();
+    HEAP.limited().keep_reserve();
+    let guard = overdrawing(|| {
+        HEAP.retry().remind_listeners_with(|| HEAP.retry().bytes_to_shed());
+        HEAP.retry().on_pressure(listener)
+    });
+    HEAP.retry().watch_use();
+    guard
+}
+
+/// How much of the limit is lost to what is resident outside the heap.
+pub(crate) fn crowding() -> usize {
+    HEAP.limited().limit().map_or(0, |limit| limit.saturating_sub(HEAP.limited().cap()))
+}
+
+/// Has the listeners hear of at least `bytes`, whatever the use.
+pub(crate) fn tell_listeners(bytes: usize) {
+    HEAP.retry().ask_listeners_for(bytes);
+}
+
+pub(crate) fn pressure() -> Pressure {
+    follow_container();
+    let pressure = HEAP.retry().pressure();
+    if pressure == Pressure::High {
+        // Idle threads' blocks may be pinning slabs.
+        purger::rouse();
+    }
+    pressure
+}
+
+/// The heap's counters, with what only the system knows.
+pub(crate) fn stats() -> Stats {
+    follow_container();
+    Stats { bytes_resident: sys::resident_bytes(), ..HEAP.stats() }
+}

@@ -1,0 +1,70 @@
+//! How close the heap is to its limit. Nothing here waits for a lock.
+//!
+//! Every atomic here is Relaxed: they are figures that may be stale.
+
+use super::container;
+use crate::host::HEAP;
+use crate::layer::Fill;
+use crate::sys;
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicU64, AtomicUsize};
+
+const MILLIS_BETWEEN_SUMS: u64 = 100;
+
+static KEPT_BY_THREADS: AtomicUsize = AtomicUsize::new(0);
+/// In milliseconds.
+static NEXT_SUM: AtomicU64 = AtomicU64::new(0);
+
+fn soft_threshold(cap: usize) -> usize {
+    HEAP.retry().soft_threshold(cap).min(container::soft_cap())
+}
+
+pub(super) fn is_calm() -> bool {
+    let cap = HEAP.limited().cap();
+    cap == usize::MAX || HEAP.limited().held() <= soft_threshold(cap)
+}
+
+pub(super) fn in_use() -> usize {
+    HEAP.estimate().min(HEAP.limited().held())
+}
+
+pub(super) fn fill() -> Fill {
+    let (limit, held) = (HEAP.limited().cap(), HEAP.limited().held());
+    let mut fill = Fill { in_use: in_use(), taken: held, soft: soft_threshold(limit), limit };
+    // Each figure costs more than the one before, and is needed only near the limit.
+    if fill.taken > fill.brim() {
+        fill.taken = held.saturating_sub(HEAP.buffered().cached_bytes());
+    }
+    if fill.taken > fill.brim() {
+        fill.taken = fill.taken.saturating_sub(kept_by_threads());
+    }
+    fill
+}
+
+/// A server that sheds load makes no request that would reclaim this, so it must not count as use.
+fn kept_by_threads() -> usize {
+    let now = sys::now().as_millis() as u64;
+    if now >= NEXT_SUM.load(Relaxed) {
+        KEPT_BY_THREADS.store(HEAP.cached_large_bytes(), Relaxed);
+        NEXT_SUM.store(now + MILLIS_BETWEEN_SUMS, Relaxed);
+    }
+    KEPT_BY_THREADS.load(Relaxed)
+}
+
+/// For when the limit has moved, and a sum from long before may be asked for.
+pub(super) fn forget_sums() {
+    NEXT_SUM.store(0, Relaxed);
+}
+
+/// The soft threshold, and the use that pressure compares with it. `None` without a limit.
+pub(crate) fn room() -> Option<(usize, usize)> {
+    let cap = HEAP.limited().cap();
+    (cap != usize::MAX).then(|| (soft_threshold(cap), in_use()))
+}
+
+/// How much has to be freed for the requests that wait, or to get under a lowered limit.
+pub(crate) fn shortfall() -> usize {
+    let cap = HEAP.limited().cap();
+    let excess = if cap == usize::MAX { 0 } else { in_use().saturating_sub(cap) };
+    HEAP.retry().shortfall().max(excess)
+}

@@ -1,0 +1,58 @@
+//! The calling thread at the limit: how far it may go, whether it queues, and its part in the use.
+
+use crate::host::HEAP;
+use crate::layer::{Manner, Standing, on_listener_thread};
+use core::cell::Cell;
+use core::hint::black_box;
+
+/// How far past the limit a panicking thread may go. Printing a backtrace with the C library's
+/// debug information installed takes about 36 MB.
+const PANIC_OVERDRAFT: usize = 64 << 20;
+
+std::thread_local! {
+    static IS_OVERDRAWING: Cell<bool> = const { Cell::new(false) };
+    /// The held bytes that this thread has added, less those that it has given back.
+    static CHARGED: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Runs `work` with this thread exempt from the limit and from the queue of waiters. It is for the
+/// heap's own tools, which take little and are needed most when the heap is full.
+pub(crate) fn overdrawing<R>(work: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            black_box(());
+            IS_OVERDRAWING.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_OVERDRAWING.replace(true));
+    // The compiler takes it that an allocation reads none of our memory, and could drop the store.
+    black_box(black_box(work)())
+}
+
+pub(in crate::host) fn standing() -> Standing {
+    if IS_OVERDRAWING.get() {
+        Standing::Overdraft(usize::MAX)
+    } else if std::thread::panicking() {
+        Standing::Overdraft(PANIC_OVERDRAFT)
+    } else if on_listener_thread() {
+        Standing::Listener
+    } else {
+        Standing::Ordinary
+    }
+}
+
+pub(super) fn manner() -> Manner {
+    match standing() {
+        Standing::Ordinary => Manner::Ordinary,
+        Standing::Listener | Standing::Overdraft(_) => Manner::Urgent,
+    }
+}
+
+pub(super) fn note_charge(change: isize) {
+    CHARGED.set(CHARGED.get().saturating_add_signed(change).min(HEAP.limited().held()));
+}
+
+pub(super) fn growth() -> usize {
+    CHARGED.get()
+}

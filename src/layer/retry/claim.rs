@@ -1,0 +1,90 @@
+//! How much the first waiter lets later requests take.
+//!
+//! If they took what they liked, a large request would starve among small ones. If they took
+//! nothing, a thread that needs a little before it can free a lot would never get there, and one
+//! hopeless request would stop the whole program. So the claim follows what use does:
+//!
+//! | Since use last fell | Later requests |
+//! |---|---|
+//! | A moment | All wait, and what is freed piles up |
+//! | Longer | May raise use a little above its lowest |
+//! | The whole *quiet time* | All pass for half of that time. Then the claim starts again, with the quiet time doubled, so that slow holders and long jobs both get their turn. |
+
+use core::time::Duration;
+
+const MOMENT: Duration = Duration::from_millis(20);
+const LONGEST_FIRST_QUIET: Duration = Duration::from_millis(250);
+const LONGEST_QUIET: Duration = Duration::from_secs(4);
+/// A few refills of a thread's cache.
+const LEAST_SLACK: usize = 256 << 10;
+
+/// A ceiling that holds nobody back.
+pub(super) const OPEN: usize = usize::MAX;
+
+pub(super) struct Claim {
+    size: usize,
+    quiet: Duration,
+    lowest_use: usize,
+    fell_at: Duration,
+    open_until: Option<Duration>,
+}
+
+impl Claim {
+    pub(super) fn new(size: usize, patience: Duration, in_use: usize, now: Duration) -> Self {
+        let quiet = (patience / 8).clamp(MOMENT, LONGEST_FIRST_QUIET);
+        Self { size, quiet, lowest_use: in_use, fell_at: now, open_until: None }
+    }
+
+    /// The use up to which later requests may go.
+    pub(super) fn ceiling(&mut self, in_use: usize, now: Duration) -> usize {
+        if let Some(end) = self.open_until {
+            if now < end {
+                return OPEN;
+            }
+            self.quiet = (2 * self.quiet).min(LONGEST_QUIET);
+            (self.lowest_use, self.fell_at, self.open_until) = (in_use, now, None);
+        }
+        // A smaller fall would never add up to the request.
+        if self.lowest_use.saturating_sub(in_use) > self.size / 1024 {
+            (self.lowest_use, self.fell_at) = (in_use, now);
+        }
+        match now.saturating_sub(self.fell_at) {
+            time if time < MOMENT => 0,
+            time if time < self.quiet => {
+                self.lowest_use.saturating_add(LEAST_SLACK.max(self.size / 32))
+            }
+            _ => {
+                self.open_until = Some(now + self.quiet / 2);
+                OPEN
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    fn ceilings<const N: usize>(millis_and_use: [(u64, usize); N]) -> [usize; N] {
+        let mut claim = Claim::new(32 * MIB, Duration::from_millis(800), 60 * MIB, Duration::ZERO);
+        millis_and_use.map(|(at, used)| claim.ceiling(used * MIB, Duration::from_millis(at)))
+    }
+
+    #[test]
+    fn nobody_passes_while_use_falls() {
+        assert_eq!(ceilings([(0, 60), (90, 59), (180, 58), (270, 57), (285, 58)]), [0; 5]);
+    }
+
+    #[test]
+    fn a_standstill_lets_a_little_pass_and_then_everything() {
+        assert_eq!(ceilings([(10, 50), (40, 50), (110, 50), (155, 40)]), [0, 51 * MIB, OPEN, OPEN]);
+    }
+
+    #[test]
+    fn each_round_is_twice_as_long() {
+        let found = ceilings([(100, 60), (150, 62), (349, 62), (350, 62), (449, 62), (450, 62)]);
+        assert_eq!(found, [OPEN, 0, 63 * MIB, OPEN, OPEN, 0]);
+    }
+}
