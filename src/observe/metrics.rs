@@ -35,6 +35,10 @@ const FAMILIES: [Family; 10] = [
 /// assert!(millpond::metrics().contains("millpond_held_bytes{heap=\"host\"}"));
 /// ```
 pub fn metrics() -> String {
+    host::limit::overdrawing(text)
+}
+
+fn text() -> String {
     let (stats, pressure) = (host::stats(), Some(host::limit::pressure()));
     let mut heaps = Vec::new();
     heaps.extend([Heap { labels: "heap=\"host\"".into(), stats, pressure }]);

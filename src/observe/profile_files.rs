@@ -3,7 +3,7 @@
 use super::files::{path_from, replace_file};
 use crate::accounts::samples;
 use crate::host::hooks::scratch;
-use crate::profile::Snapshot;
+use crate::profile::{self, Snapshot};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicBool, Futex};
 use crate::{settings, sys};
@@ -68,9 +68,11 @@ fn run_on_helper(job: Job) {
 
 fn run(job: Job) {
     scratch::with(|| {
-        let Ok(snapshot) = Snapshot::take() else { return };
+        let snapshot =
+            if let Job::Exit = job { profile::snapshot() } else { Snapshot::take_largest() };
+        let Ok(snapshot) = snapshot else { return };
         if let Job::RefusalAndSites = job {
-            let sites = snapshot.top(SITES_NAMED);
+            let sites = snapshot.top_own(SITES_NAMED);
             let lines: String = sites.iter().map(|site| format!("\n {site}")).collect();
             sys::print_error(format_args!("  top call sites{lines}"));
         }

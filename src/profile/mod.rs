@@ -20,15 +20,23 @@
 //! # Ok(()) }
 //! ```
 
+pub(crate) mod name;
+pub(crate) mod paths;
 mod pprof;
+mod sites;
 mod snapshot;
+mod stacks;
 mod symbols;
 
-pub use snapshot::{Site, Snapshot};
+pub use sites::Site;
+pub use snapshot::Snapshot;
 
 use crate::accounts::samples::{self, DEFAULT_INTERVAL};
-use crate::host::{self, hooks::scratch};
+use crate::host;
 use std::io;
+
+/// The name of the stacks that found no room.
+const NO_STACK: &str = "(stack not recorded)";
 
 /// Forgets earlier samples, and samples the host heap from now on, once in 512 KiB on average.
 pub fn start() {
@@ -58,5 +66,5 @@ pub fn is_on() -> bool {
 /// Fails if sampling was never started, or the OS has no memory for a copy.
 pub fn snapshot() -> io::Result<Snapshot> {
     host::start();
-    scratch::with(Snapshot::take)
+    Snapshot::take(usize::MAX)
 }

@@ -1,139 +1,98 @@
 //! A profile at one moment, and the ways to read it.
 
+use super::paths::{Detail, Paths};
 use super::pprof;
+use super::sites::{self, Site};
+use super::stacks::{BYTES_IN_USE, Stacks, Values};
 use super::symbols::{Frame, Symbols};
-use crate::accounts::samples;
-use crate::host::hooks::scratch;
-use crate::stats::Bytes;
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use crate::host::{self, hooks::scratch};
 use std::fmt;
 use std::io::{self, Write};
 use std::sync::OnceLock;
+use std::time::SystemTime;
 
 const SITES_PRINTED: usize = 10;
+/// A snapshot that the heap takes for itself has this many stacks, and one more for so many bytes
+/// held. At the default interval that is four times as many as can have a sample in use.
+const FEWEST_STACKS: usize = 1024;
+const BYTES_PER_STACK: usize = 128 << 10;
 
-/// Estimates, in the order of Go's heap profiles: blocks and bytes allocated, and those in use.
-pub(super) type Values = [i64; 4];
-const BLOCKS_IN_USE: usize = 2;
-const BYTES_IN_USE: usize = 3;
-
-/// Estimates of what each stack has allocated and still has. It prints as its top call sites.
+/// Estimates of what each stack has allocated and still has. It prints as [`top_own`](Self::top_own).
 ///
-/// Its memory, and that of looking up names, is outside the heap and its limit.
+/// Its memory, and that of looking up names, is outside the heap and its limit, and goes back to the
+/// OS when it is dropped.
 #[derive(Clone)]
 pub struct Snapshot {
-    /// By return addresses, innermost first.
-    stacks: BTreeMap<Vec<usize>, Values>,
-    pub(super) interval: u32,
-    dropped: u64,
+    pub(super) stacks: Stacks,
+    pub(super) time: SystemTime,
+    /// In a difference, the time of the earlier snapshot.
+    pub(super) since: Option<SystemTime>,
     symbols: OnceLock<Symbols>,
 }
 
-/// The innermost line of a stack that is not the standard library's, and what it has in use.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[non_exhaustive]
-pub struct Site {
-    /// The function's name, or its address in a stripped program.
-    pub function: String,
-    /// Its file, if the program has debug information.
-    pub file: Option<String>,
-    /// The line in that file.
-    pub line: Option<u32>,
-    /// Bytes in use. In a difference it can be negative.
-    pub bytes: i64,
-    /// Blocks in use.
-    pub blocks: i64,
-}
-
 impl Snapshot {
-    pub(crate) fn take() -> io::Result<Self> {
-        let (table, shards) = samples::copy().ok_or(io::ErrorKind::OutOfMemory)?;
-        if table.run == 0 {
-            return Err(io::Error::other(
-                "there is no heap profile: set MILLPOND_PROFILE, or call millpond::profile::start",
-            ));
-        }
-        let mut in_use = vec![(0.0, 0.0); table.all().len()];
-        for (_, entry) in shards.iter().flat_map(|shard| shard.iter()) {
-            if let Some(sum) =
-                in_use.get_mut(entry.stack as usize).filter(|_| entry.run == table.run)
-            {
-                *sum = (sum.0 + entry.blocks_meant, sum.1 + entry.blocks_meant * entry.size as f64);
-            }
-        }
-        let rows = table.all().iter().zip(in_use).filter(|(stack, _)| stack.blocks != 0.0);
-        let stacks = rows.map(|(stack, (blocks, bytes))| {
-            let values =
-                [stack.blocks, stack.bytes, blocks, bytes].map(|value| value.round() as i64);
-            (stack.frames().to_vec(), values)
-        });
-        let (interval, dropped) = (table.interval, table.dropped);
-        Ok(Self { stacks: stacks.collect(), interval, dropped, symbols: OnceLock::new() })
+    pub(super) fn take(most_stacks: usize) -> io::Result<Self> {
+        let stacks = scratch::with(|| Stacks::take(most_stacks))?;
+        Ok(Self { stacks, time: SystemTime::now(), since: None, symbols: OnceLock::new() })
+    }
+
+    /// One whose size follows the heap's, so that it fits beside a full one.
+    pub(crate) fn take_largest() -> io::Result<Self> {
+        Self::take(FEWEST_STACKS + host::stats().bytes_held / BYTES_PER_STACK)
     }
 
     /// What has changed since an earlier snapshot of the same run of sampling.
     pub fn since(&self, earlier: &Self) -> Self {
         scratch::with(|| {
             let mut stacks = self.stacks.clone();
-            for (frames, before) in &earlier.stacks {
-                let values = stacks.entry(frames.clone()).or_default();
+            for (key, before) in &earlier.stacks.rows {
+                let values = stacks.rows.entry(key.clone()).or_default();
                 values.iter_mut().zip(before).for_each(|(value, before)| *value -= before);
             }
-            stacks.retain(|_, values| *values != Values::default());
-            Self { stacks, symbols: OnceLock::new(), ..*self }
+            stacks.rows.retain(|_, values| *values != Values::default());
+            Self { stacks, time: self.time, since: Some(earlier.time), symbols: OnceLock::new() }
         })
     }
 
     /// The estimate of the bytes in use, of those allocated while sampling was on.
     pub fn bytes_in_use(&self) -> i64 {
-        self.stacks.values().map(|values| values[BYTES_IN_USE]).sum()
+        self.stacks.rows.values().map(|values| values[BYTES_IN_USE]).sum()
     }
 
     /// Samples that found no room: the tables hold 32,768 stacks and about a million live samples.
     pub fn dropped_samples(&self) -> u64 {
-        self.dropped
+        self.stacks.dropped
     }
 
-    /// Each stack's frames, innermost first and without the allocator's, and its values.
-    pub(super) fn named(&self) -> impl Iterator<Item = (Vec<&Frame>, Values)> {
-        let look_up = || Symbols::of(self.stacks.keys().flatten().copied());
-        let symbols = self.symbols.get_or_init(|| scratch::with(look_up));
-        self.stacks.iter().map(|(addresses, values)| (symbols.frames(addresses), *values))
+    pub(super) fn symbols(&self) -> &Symbols {
+        let addresses = self.stacks.rows.keys().flat_map(|key| key.addresses.iter().copied());
+        self.symbols.get_or_init(|| scratch::with(|| Symbols::of(addresses)))
     }
 
-    /// The bytes in use by each path of function names, outermost first.
-    pub(crate) fn paths(&self) -> BTreeMap<Vec<&str>, i64> {
-        let mut paths = BTreeMap::<_, i64>::new();
-        for (frames, values) in self.named() {
-            let path = frames.iter().rev().map(|frame| frame.function.as_str()).collect();
-            *paths.entry(path).or_default() += values[BYTES_IN_USE];
-        }
-        paths.retain(|_, bytes| *bytes > 0);
-        paths
+    /// The frames and values of each stack that has bytes in use.
+    pub(super) fn in_use(&self) -> impl Iterator<Item = (Vec<Frame<'_>>, Values)> {
+        let rows = self.stacks.rows.iter().filter(|(_, values)| values[BYTES_IN_USE] != 0);
+        rows.map(|(key, values)| (self.symbols().frames(&key.addresses), *values))
     }
 
-    /// The `count` call sites with the most bytes in use, largest first.
+    /// The `count` call sites with the most bytes in use, largest first. A stack's site is its
+    /// innermost line that is neither the allocator's nor the standard library's.
     pub fn top(&self, count: usize) -> Vec<Site> {
-        scratch::with(|| {
-            let mut sums = BTreeMap::<&Frame, (i64, i64)>::new();
-            for (frames, values) in self.named() {
-                let (bytes, blocks) = sums.entry(frames[0]).or_default();
-                (*bytes, *blocks) =
-                    (*bytes + values[BYTES_IN_USE], *blocks + values[BLOCKS_IN_USE]);
-            }
-            let mut sums: Vec<_> = sums.into_iter().filter(|(_, (bytes, _))| *bytes != 0).collect();
-            sums.sort_by_key(|&(_, (bytes, _))| Reverse(bytes));
-            let site = |(frame, (bytes, blocks)): (&Frame, _)| {
-                let Frame { function, file, line } = frame.clone();
-                Site { function, file, line, bytes, blocks }
-            };
-            sums.into_iter().take(count).map(site).collect()
-        })
+        scratch::with(|| sites::top(self, count, |_| 0))
+    }
+
+    /// Like [`top`](Self::top), but by the innermost line in the program's own crates: the handler
+    /// that parses, rather than the parser.
+    ///
+    /// Those are the crates whose files are not from a registry, from Git or vendored. Without debug
+    /// information it is the program's main crate, or else the one that the runtime called.
+    pub fn top_own(&self, count: usize) -> Vec<Site> {
+        scratch::with(|| sites::top(self, count, sites::innermost_own))
     }
 
     /// Writes a gzipped pprof profile with Go's four heap sample types, and the names inside it.
+    ///
+    /// On Linux it has the mappings and their build ids, so `pprof` can name a stripped program.
     pub fn write_pprof(&self, mut out: impl Write) -> io::Result<()> {
         out.write_all(&scratch::with(|| pprof::encode(self))?)?;
         out.flush()
@@ -141,33 +100,24 @@ impl Snapshot {
 
     /// Writes a line of `outer;inner BYTES` for each stack with bytes in use, for flame graphs.
     pub fn write_folded(&self, mut out: impl Write) -> io::Result<()> {
-        let line = |(path, bytes): (Vec<&str>, i64)| {
-            // An array type in a name has the separator.
-            let names: Vec<_> = path.iter().map(|name| name.replace([';', '\n'], ",")).collect();
-            format!("{} {bytes}\n", names.join(";"))
+        let paths = scratch::with(|| Paths::of(self, Detail::Full));
+        // An array type in a name has the separator.
+        let name = |&step: &u32| paths.steps[step as usize].label.replace([';', '\n'], ",");
+        let line = |(path, bytes): &(Vec<u32>, i64)| {
+            format!("{} {bytes}\n", path.iter().map(name).collect::<Vec<_>>().join(";"))
         };
-        let text: String = scratch::with(|| self.paths().into_iter().map(line).collect());
-        out.write_all(text.as_bytes())?;
-        out.flush()
-    }
-}
-
-impl fmt::Display for Site {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sign = if self.bytes < 0 { '-' } else { ' ' };
-        write!(f, "{sign}{:>10}  {}", Bytes(self.bytes.unsigned_abs() as usize), self.function)?;
-        match (&self.file, self.line) {
-            (Some(file), Some(line)) => write!(f, " at {file}:{line}"),
-            _ => Ok(()),
+        for some in paths.all.chunks(16) {
+            out.write_all(scratch::with(|| some.iter().map(line).collect::<String>()).as_bytes())?;
         }
+        out.flush()
     }
 }
 
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("top call sites, by estimated bytes in use")?;
-        self.top(SITES_PRINTED).iter().try_for_each(|site| write!(f, "\n{site}"))?;
-        match self.dropped {
+        self.top_own(SITES_PRINTED).iter().try_for_each(|site| write!(f, "\n{site}"))?;
+        match self.stacks.dropped {
             0 => Ok(()),
             dropped => write!(f, "\n{dropped} samples were dropped, since a table was full"),
         }
@@ -177,7 +127,7 @@ impl fmt::Display for Snapshot {
 impl fmt::Debug for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (f.debug_struct("Snapshot"))
-            .field("stacks", &self.stacks.len())
+            .field("stacks", &self.stacks.rows.len())
             .field("bytes_in_use", &self.bytes_in_use())
             .finish_non_exhaustive()
     }

@@ -3,37 +3,32 @@
 use crate::records::AddressMap;
 use crate::sys::{Table, Zeroable};
 
-pub(crate) const MOST_FRAMES: usize = 64;
+pub(crate) const MOST_FRAMES: usize = 128;
 const MOST_STACKS: usize = 1 << 15;
+const MOST_FRAMES_IN_ALL: usize = 1 << 21;
 
 /// A position in the table. Stack 0 has no frames, and takes in those that found no room.
 pub(crate) type CallStackId = u32;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Stack {
-    frames: [usize; MOST_FRAMES],
-    depth: usize,
+    /// Where its frames are among those of all stacks.
+    start: u32,
+    end: u32,
     pub(crate) blocks: f64,
     pub(crate) bytes: f64,
-}
-
-impl Default for Stack {
-    fn default() -> Self {
-        Self { frames: [0; MOST_FRAMES], depth: 0, blocks: 0.0, bytes: 0.0 }
-    }
-}
-
-impl Stack {
-    /// Return addresses, innermost first.
-    pub(crate) fn frames(&self) -> &[usize] {
-        &self.frames[..self.depth]
-    }
 }
 
 // SAFETY: every field is made of numbers.
 unsafe impl Zeroable for Stack {}
 // SAFETY: it is an integer.
 unsafe impl Zeroable for CallStackId {}
+
+#[derive(Clone, Copy, Default)]
+struct ReturnAddress(usize);
+
+// SAFETY: it is an integer.
+unsafe impl Zeroable for ReturnAddress {}
 
 pub(crate) struct CallStacks {
     /// Zero before the first run.
@@ -43,6 +38,7 @@ pub(crate) struct CallStacks {
     pub(crate) dropped: u64,
     table: Table<Stack>,
     len: usize,
+    frames: Table<ReturnAddress>,
     by_hash: AddressMap<CallStackId>,
 }
 
@@ -54,12 +50,19 @@ impl CallStacks {
             dropped: 0,
             table: Table::empty(),
             len: 0,
+            frames: Table::empty(),
             by_hash: AddressMap::new(),
         }
     }
 
     pub(crate) fn all(&self) -> &[Stack] {
         &self.table[..self.len]
+    }
+
+    /// Return addresses, innermost first.
+    pub(crate) fn frames_of(&self, id: CallStackId) -> impl Iterator<Item = usize> {
+        let Stack { start, end, .. } = self.table.get(id as usize).copied().unwrap_or_default();
+        self.frames[start as usize..end as usize].iter().map(|address| address.0)
     }
 
     /// Adds a sample to the totals of its stack.
@@ -82,6 +85,7 @@ impl CallStacks {
 
     fn find_or_add(&mut self, frames: &[usize]) -> Option<CallStackId> {
         if self.table.is_empty() {
+            self.frames = Table::zeroed(MOST_FRAMES_IN_ALL)?;
             (self.table, self.len) = (Table::zeroed(MOST_STACKS)?, 1);
         }
         let mix =
@@ -89,23 +93,18 @@ impl CallStacks {
         // Even, so that it is never the one key that a map cannot store.
         let mut hash = frames.iter().fold(0, mix) & !1;
         while let Some(id) = self.by_hash.get(hash) {
-            if self.table[id as usize].frames() == frames {
+            if self.frames_of(id).eq(frames.iter().copied()) {
                 return Some(id);
             }
             hash = hash.wrapping_add(2);
         }
-        let (id, stack) = (self.len as CallStackId, self.table.get_mut(self.len)?);
+        let (id, start) = (self.len as CallStackId, self.table[self.len - 1].end);
+        let stack = self.table.get_mut(self.len)?;
+        let room = self.frames[start as usize..].get_mut(..frames.len())?;
         self.by_hash.insert(hash, id).then_some(())?;
-        stack.frames[..frames.len()].copy_from_slice(frames);
-        (stack.depth, self.len) = (frames.len(), self.len + 1);
+        room.iter_mut().zip(frames).for_each(|(kept, &frame)| kept.0 = frame);
+        (stack.start, stack.end, self.len) = (start, start + frames.len() as u32, self.len + 1);
         Some(id)
-    }
-
-    /// A copy to read, but not to add to.
-    pub(crate) fn try_clone(&self) -> Option<Self> {
-        let mut table = Table::zeroed(self.len)?;
-        table.copy_from_slice(self.all());
-        Some(Self { table, by_hash: AddressMap::new(), ..*self })
     }
 }
 
@@ -121,6 +120,14 @@ mod tests {
         }
         assert_eq!((stacks.dropped, stacks.all().len()), (10, MOST_STACKS));
         assert_eq!((stacks.all()[0].bytes, stacks.all()[6].blocks), (200.0, 4.0));
-        assert_eq!(stacks.all()[6].frames(), [5, 7]);
+        assert!(stacks.frames_of(6).eq([5, 7]));
+    }
+
+    #[test]
+    fn deep_stacks_are_dropped_once_their_frames_find_no_room() {
+        let (mut stacks, fitting) = (CallStacks::new(1, 1), MOST_FRAMES_IN_ALL / MOST_FRAMES);
+        (0..fitting + 3).for_each(|frame| _ = stacks.count(&[frame; MOST_FRAMES], 10, 1.0));
+        assert_eq!((stacks.dropped, stacks.all().len()), (3, fitting + 1));
+        assert!(stacks.frames_of(fitting as CallStackId).eq([fitting - 1; MOST_FRAMES]));
     }
 }

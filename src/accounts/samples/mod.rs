@@ -11,16 +11,17 @@
 //! Blocking, for the length of a table operation.
 
 pub(crate) mod call_stacks;
+pub(crate) mod chunks;
 pub(crate) mod strata;
 pub(crate) mod walk;
 
-use crate::records::{AddressMap, ShardedMap};
+use crate::records::ShardedMap;
 use crate::sys::Locked;
-use crate::sys::Zeroable;
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicU8, AtomicU64};
 use crate::sys::unlikely;
-use call_stacks::{CallStackId, CallStacks};
+use crate::sys::{Table, Zeroable};
+use call_stacks::{CallStackId, CallStacks, MOST_FRAMES, Stack};
 
 pub(crate) const DEFAULT_INTERVAL: u32 = 512 << 10;
 /// With the default interval, these stand for 512 GiB.
@@ -34,17 +35,19 @@ pub(crate) enum Marked {
         size: usize,
         blocks_meant: f64,
     },
-    /// The profiler's own, from the system allocator.
-    Scratch,
+    /// The profiler's own, from this one of the [`chunks`].
+    Scratch {
+        chunk: usize,
+    },
 }
 
-/// A [`Marked`] as plain numbers. Run zero is scratch.
+/// A [`Marked`] as plain numbers. Run zero is scratch, which has its chunk for a size.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Entry {
-    pub(crate) run: u32,
-    pub(crate) stack: CallStackId,
-    pub(crate) size: usize,
-    pub(crate) blocks_meant: f64,
+struct Entry {
+    run: u32,
+    stack: CallStackId,
+    size: usize,
+    blocks_meant: f64,
 }
 
 // SAFETY: every field is a number.
@@ -52,7 +55,11 @@ unsafe impl Zeroable for Entry {}
 
 impl From<Entry> for Marked {
     fn from(Entry { run, stack, size, blocks_meant }: Entry) -> Self {
-        if run == 0 { Self::Scratch } else { Self::Sample { run, stack, size, blocks_meant } }
+        if run == 0 {
+            Self::Scratch { chunk: size }
+        } else {
+            Self::Sample { run, stack, size, blocks_meant }
+        }
     }
 }
 
@@ -114,7 +121,7 @@ pub(crate) fn put(addr: usize, marked: Marked) -> bool {
         Marked::Sample { run, stack, size, blocks_meant } => {
             Entry { run, stack, size, blocks_meant }
         }
-        Marked::Scratch => Entry::default(),
+        Marked::Scratch { chunk } => Entry { size: chunk, ..Entry::default() },
     };
     let mut shard = MARKED.lock(addr);
     let is_in = shard.insert(addr, entry);
@@ -138,22 +145,52 @@ pub(crate) fn take(addr: usize) -> Option<Marked> {
     Some(entry.into())
 }
 
-/// A copy of the stacks, and of each shard. `None` if the OS has no memory for them.
-pub(crate) fn copy() -> Option<(CallStacks, [AddressMap<Entry>; 16])> {
-    let stacks = CALL_STACKS.lock();
-    let mut copies = [const { AddressMap::new() }; _];
-    for (copy, shard) in copies.iter_mut().zip(MARKED.each()) {
-        *copy = shard.try_clone()?;
+/// What the stacks of the latest run have allocated.
+pub(crate) struct Totals {
+    /// Zero before the first run.
+    pub(crate) run: u32,
+    pub(crate) interval: u32,
+    pub(crate) dropped: u64,
+    pub(crate) stacks: Table<Stack>,
+}
+
+/// `None` if the OS has no memory for the copy.
+pub(crate) fn totals() -> Option<Totals> {
+    let all = CALL_STACKS.lock();
+    let mut stacks = Table::zeroed(all.all().len())?;
+    stacks.copy_from_slice(all.all());
+    Some(Totals { run: all.run, interval: all.interval, dropped: all.dropped, stacks })
+}
+
+/// The return addresses of a stack, innermost first. `None` if another run has begun.
+pub(crate) fn frames_of(
+    run: u32,
+    id: CallStackId,
+    to: &mut [usize; MOST_FRAMES],
+) -> Option<&[usize]> {
+    let stacks = Some(CALL_STACKS.lock()).filter(|stacks| stacks.run == run)?;
+    let depth = to.iter_mut().zip(stacks.frames_of(id)).map(|(to, frame)| *to = frame).count();
+    Some(&to[..depth])
+}
+
+/// Calls `visit` with each marked block, under no lock. `None` if the OS has no memory for a copy.
+pub(crate) fn for_each(mut visit: impl FnMut(Marked)) -> Option<()> {
+    for shard in MARKED.each() {
+        let copy = shard.try_clone()?;
+        drop(shard);
+        copy.iter().for_each(|(_, entry)| visit(entry.into()));
     }
-    Some((stacks.try_clone()?, copies))
+    Some(())
 }
 
 pub(crate) fn lock_for_fork() {
     CALL_STACKS.lock_for_fork();
     MARKED.lock_for_fork();
+    chunks::OPEN.lock_for_fork();
 }
 
 pub(crate) fn unlock_after_fork() {
+    chunks::OPEN.unlock_after_fork();
     MARKED.unlock_after_fork();
     CALL_STACKS.unlock_after_fork();
 }

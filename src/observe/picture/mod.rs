@@ -8,6 +8,7 @@ mod over_time;
 mod segments;
 
 use crate::accounts::Points;
+use crate::host::limit::overdrawing;
 use crate::host::{self, HostReport, TIMELINE};
 use crate::stats::{Bytes, Stats};
 use core::fmt::{self, Display, Formatter, Write};
@@ -20,12 +21,13 @@ const WIDTH: f64 = 1000.0;
 /// A self-contained HTML page of the host heap and every device heap: use over time against the
 /// limit, use by size class, the profile's flame graph, and each device's segments.
 pub fn picture() -> String {
-    Page::with(host::report()).to_string()
+    overdrawing(|| Page::with(host::report()).to_string())
 }
 
 /// Writes [`picture`] to a file.
 pub fn write_picture(path: impl AsRef<Path>) -> io::Result<()> {
-    super::files::replace_file(path.as_ref(), picture().as_bytes())
+    let path = path.as_ref();
+    overdrawing(|| super::files::replace_file(path, picture().as_bytes()))
 }
 
 /// Outside text, such as a tag or a symbol, made safe for an element or an attribute.
@@ -62,8 +64,9 @@ impl Display for Page {
         over_time::draw(f, self.points.all())?;
         classes::draw(f, &self.host)?;
         #[cfg(feature = "profile")]
-        if let Ok(snapshot) = crate::profile::snapshot() {
-            flame::draw(f, &snapshot)?;
+        if let Ok(snapshot) = crate::profile::Snapshot::take_largest() {
+            let drawing = fmt::from_fn(|f| flame::draw(f, &snapshot));
+            f.write_str(&host::hooks::scratch::with(|| drawing.to_string()))?;
         }
         #[cfg(feature = "cuda")]
         {

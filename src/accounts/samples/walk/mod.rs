@@ -1,10 +1,15 @@
 //! Walking the calling thread's stack.
 
 #[cfg(all(target_os = "linux", target_arch = "x86_64", target_pointer_width = "64", not(miri)))]
-mod shortcut;
+mod by_rules;
 
 use super::call_stacks::MOST_FRAMES;
+use crate::sys::reentry;
 use core::cell::Cell;
+
+/// How the path of this file ends. Every stack has a frame in it, which tells where the debug
+/// information puts the allocator's source.
+pub(crate) const FILE: &str = "src/accounts/samples/walk/mod.rs";
 
 std::thread_local! {
     static IS_WALKING: Cell<bool> = const { Cell::new(false) };
@@ -17,33 +22,29 @@ pub(crate) fn with_stack(record: impl FnOnce(&[usize])) {
         return;
     }
     let mut frames = [0; MOST_FRAMES];
-    #[cfg(all(
-        target_os = "linux",
-        target_arch = "x86_64",
-        target_pointer_width = "64",
-        not(miri)
-    ))]
-    let depth = shortcut::walk(&mut frames);
-    #[cfg(not(all(
-        target_os = "linux",
-        target_arch = "x86_64",
-        target_pointer_width = "64",
-        not(miri)
-    )))]
-    let depth = unwind(&mut frames, |_, _| ());
+    let depth = reentry::aside(|| {
+        #[cfg(all(
+            target_os = "linux",
+            target_arch = "x86_64",
+            target_pointer_width = "64",
+            not(miri)
+        ))]
+        if let Some(depth) = by_rules::walk(&mut frames) {
+            return depth;
+        }
+        unwind(&mut frames)
+    });
     record(&frames[..depth]);
     IS_WALKING.set(false);
 }
 
-/// Fills `frames` through the system's unwinder, and returns how many there are. `visit` gets each
-/// frame's address and stack pointer.
-#[inline(always)]
-fn unwind(frames: &mut [usize], mut visit: impl FnMut(usize, usize)) -> usize {
+/// Fills `frames` through the system's unwinder, and returns how many there are.
+#[inline(never)]
+fn unwind(frames: &mut [usize]) -> usize {
     let mut depth = 0;
     let step = |frame: &backtrace::Frame| {
         let address = frame.ip().addr();
         if address != 0 {
-            visit(address, frame.sp().addr());
             (frames[depth], depth) = (address, depth + 1);
         }
         address != 0 && depth < frames.len()
