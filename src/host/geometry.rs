@@ -9,23 +9,48 @@ pub(crate) const ORDERS: usize = 5;
 pub(crate) const SMALL_MAX: usize = 16 << 10;
 /// The words in a slab's bitmap: what fits in one cache line with its other fields.
 pub(crate) const BITMAP_WORDS: usize = 6;
-/// Copies of the lists of slabs, so that threads seldom write to the same one.
-pub(crate) const SHARDS: usize = 8;
 /// The address bits that each level of the page map resolves, from the root down.
-pub(crate) const MAP_BITS: [u32; 3] = [11, 12, crate::sys::ADDRESS_BITS - 23 - UNIT.ilog2()];
+pub(crate) const MAP_BITS: [u32; 3] = [12, 12, crate::sys::ADDRESS_BITS - 24 - UNIT.ilog2()];
 pub(crate) const FIRST_SLAB_RECORDS: u32 = 256;
+/// How many records for slabs a shard takes at a time.
+pub(crate) const SLAB_RECORD_RUN: u32 = 16;
+/// What the shards give back at first, when a record does not fit under the limit.
+pub(crate) const ROOM_FOR_RECORDS: usize = 1 << 20;
 
-/// Empty slabs of one order that a thread may keep, in bytes.
+/// More shards than processors, since a program's busy threads are seldom its only ones.
+pub(crate) const SHARDS_PER_CPU: usize = 2;
+pub(crate) const FEWEST_SHARDS: usize = 4;
+pub(crate) const MOST_SHARDS: usize = 128;
+/// The bytes that a shard borrows for each byte that it may grow while others have memory to spare.
+pub(crate) const BORROWED_PER_GROWTH: usize = 32;
+/// The least that a shard grows by with dense memory.
+pub(crate) const DENSE_STEP: usize = crate::sys::HUGE_PAGE;
+/// The large blocks that may wait in one shard's inbox.
+pub(crate) const INBOX_BYTES: usize = 8 << 20;
+/// A block of this size can grow at the limit without room for a copy.
+pub(crate) const TRANSFERRED_FROM: usize = 256 << 10;
+
+/// What all threads' caches together may keep, with so much more for each processor.
+pub(crate) const ALLOWANCE: usize = 48 << 20;
+pub(crate) const ALLOWANCE_PER_CPU: usize = 4 << 20;
+/// The share of the allowance with which a cache has all of the sizes below.
+pub(crate) const FULL_SHARE: usize = 2 << 20;
+pub(crate) const BIN_BYTES: usize = 768 << 10;
+/// Empty slabs of one order.
 pub(crate) const SPARE_BYTES: usize = 128 << 10;
-/// How far a thread's bytes in use may move before it adds them to the shared peak.
-pub(crate) const UNPUBLISHED_BYTES: usize = 80 << 10;
-/// How far they may rise, with what its bins had, while it only reuses its own large blocks.
-pub(crate) const PEAK_BOUND: usize = 1 << 20;
-/// The freed large blocks that a thread may keep, each of at most `POOL_LARGEST` bytes.
+/// Freed large blocks: how many, their bytes, and the largest.
 pub(crate) const RECENT_BLOCKS: usize = 8;
 pub(crate) const RECENT_BYTES: usize = 576 << 10;
-pub(crate) const POOL_BYTES: usize = 1 << 20;
-pub(crate) const POOL_LARGEST: usize = 272 << 10;
+pub(crate) const RECENT_LARGEST: usize = 272 << 10;
+/// The slots that a bin starts with.
+pub(crate) const FEWEST_SLOTS: usize = 8;
+/// The most blocks in a bin of those that are to be sent home.
+pub(crate) const OUTBOUND_BLOCKS: usize = 128;
+
+/// How far a thread's bytes in use may be from what the shared peak knows of them.
+pub(crate) const PEAK_BOUND: usize = (1 << 20) - SMALL_MAX;
+/// How far they may pass their own highest before that.
+pub(crate) const PEAK_STEP: usize = 64 << 10;
 
 pub(crate) const CLASS_COUNT: usize = 54;
 /// The classes below a cache line. Each has a second bin, for blocks that are to be sent home.
@@ -55,13 +80,7 @@ pub(crate) const CLASSES: [Class; CLASS_COUNT] = {
 const fn class_of_size(size: usize) -> Class {
     let wanted = size * if size <= 256 { 48 } else { 32 };
     let order = clamp(wanted.next_power_of_two() / UNIT, 1, 1 << (ORDERS - 1)).ilog2();
-    let cached = match size {
-        ..=32 => 256,
-        33..=128 => 128,
-        129..=1024 => (10 << 10) / size,
-        1025..=4096 => (20 << 10) / size,
-        _ => clamp((40 << 10) / size, 3, 6),
-    };
+    let cached = clamp((96 << 10) / size, 8, if size <= 128 { 256 } else { 128 });
     Class::new(size, order as usize, cached, size <= 1024)
 }
 
@@ -136,13 +155,5 @@ mod tests {
                 assert_eq!(class.index_at(index * class.size as usize), index);
             }
         }
-    }
-
-    #[test]
-    fn a_thread_hides_at_most_one_mebibyte_from_the_peak() {
-        let bytes = |class: &Class| class.size as usize * usize::from(class.cached);
-        let cached: usize = CLASSES.iter().chain(&CLASSES[..TINY_CLASSES]).map(bytes).sum();
-        let one_refill = CLASSES.iter().map(bytes).max().unwrap();
-        assert!(cached + one_refill + UNPUBLISHED_BYTES <= 1 << 20, "{cached}");
     }
 }

@@ -7,6 +7,7 @@ pub(crate) mod homes;
 pub(crate) mod hooks;
 pub(crate) mod limit;
 mod os_pages;
+mod placement;
 mod process;
 mod report;
 pub(crate) mod switch;
@@ -24,15 +25,15 @@ use crate::source::Source;
 use crate::stats::Stats;
 use crate::{settings, sys};
 use core::alloc::Layout;
-use geometry::{CLASSES, class_for};
+use geometry::{CLASSES, SMALL_MAX, class_for};
 use heap::Heap;
 use os_pages::OsPages;
 
-static HEAP: Heap<OsPages> = Heap::new(
-    Limited::new(OsPages::new(), None).counting_records().with_standing(limit::standing),
-    os_pages::segment_size,
-    || sys::has_other_threads(upkeep::purger::is_running().into()),
-);
+static LIMITED: Limited<OsPages> =
+    Limited::new(OsPages::new(), None).counting_records().with_standing(limit::standing);
+static HEAP: Heap<OsPages> = Heap::new(&LIMITED, os_pages::segment_size, || {
+    sys::has_other_threads(upkeep::purger::is_running().into())
+});
 
 /// Whether the system allocator serves. The same for the whole life of the process. The caller has
 /// run [`start`].
@@ -48,6 +49,29 @@ pub(crate) fn granted_size(layout: Layout) -> usize {
         Some(class) => CLASSES[class].size as usize,
         None => HEAP.retry().granted_size(layout.size()).unwrap_or(layout.size()),
     }
+}
+
+/// The class of the small block at `addr`. `None` for a large one, and for memory of others.
+#[inline(always)]
+#[allow(dead_code, reason = "only a free that is not told the size needs it")]
+pub(crate) fn class_at(addr: usize) -> Option<usize> {
+    HEAP.entry_at(addr).class()
+}
+
+/// A layout that the live block at `block` can be released or resized with, all of whose bytes are
+/// usable. `None` for memory of others.
+#[inline]
+#[allow(dead_code, reason = "as for `class_at`")]
+pub(crate) fn layout_of(block: *mut u8) -> Option<Layout> {
+    let entry = HEAP.entry_at(block.addr());
+    let (size, align) = match entry.class() {
+        Some(class) => (CLASSES[class].size as usize, 8),
+        // A size that would fit a slab is a large block only for its alignment.
+        None => {
+            entry.large_size().map(|it| (it, if it > SMALL_MAX { 8 } else { 2 * SMALL_MAX }))?
+        }
+    };
+    Layout::from_size_align(size, align).ok()
 }
 
 pub(crate) fn stats() -> Stats {

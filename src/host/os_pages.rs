@@ -1,10 +1,14 @@
 //! The host's backend: pages from the operating system.
 
-use crate::source::{Addr, AllocError, Block, Host, Paging, Request, Source};
+use crate::source::{Addr, AllocError, Block, Host, Paging, Request, Source, whole_pages};
 use crate::sys::sync::AtomicBool;
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::{HUGE_PAGE, memory};
+use core::ops::Range;
 use core::ptr::NonNull;
+
+/// How much of a block that is being transferred is resident twice.
+const TRANSFER_STEP: usize = 256 << 10;
 
 /// Asks for a huge page only where all of it is committed, and takes the advice back before any
 /// of it is purged. So neither a fault nor the kernel's collapsing thread makes anything resident
@@ -59,6 +63,30 @@ impl OsPages {
             unsafe { memory::set_huge_pages(pointer(first), end - first, true) };
         }
     }
+
+    /// Makes a range ready to be purged: no huge page stays under part of it, or comes back.
+    ///
+    /// # Safety
+    ///
+    /// The range is whole pages of one reservation, and is not empty.
+    unsafe fn leave_huge_pages(&self, start: usize, size: usize) {
+        // ORDERING: Relaxed. See `use_huge_pages`.
+        if !self.any_huge.load(Relaxed) {
+            return;
+        }
+        let end = start + size;
+        let (wide_start, wide_end) = (start & !(HUGE_PAGE - 1), end.next_multiple_of(HUGE_PAGE));
+        // SAFETY: a reservation is whole huge pages, so the wider range is still inside it.
+        unsafe {
+            memory::set_huge_pages(pointer(wide_start), wide_end - wide_start, false);
+            if start != wide_start {
+                memory::split_huge_page(pointer(start));
+            }
+            if end != wide_end && (start == wide_start || wide_end - wide_start > HUGE_PAGE) {
+                memory::split_huge_page(pointer(end - memory::page_size()));
+            }
+        }
+    }
 }
 
 // SAFETY: a block is a fresh mapping, so it is zero and overlaps nothing.
@@ -66,7 +94,7 @@ unsafe impl Source for OsPages {
     type Space = Host;
 
     fn quantum(&self) -> usize {
-        memory::page_size()
+        HUGE_PAGE
     }
 
     fn allocate(&self, request: Request) -> Result<Block<Host>, AllocError> {
@@ -134,16 +162,50 @@ unsafe impl Paging<Host> for OsPages {
         }
     }
 
+    unsafe fn make_sparse(&self, start: Addr<Host>, size: usize) {
+        // SAFETY: the caller names a reservation. With one advice it is one mapping again.
+        unsafe { memory::set_huge_pages(pointer(start.get()), size, false) };
+    }
+
     unsafe fn purge(&self, start: Addr<Host>, size: usize) -> bool {
-        // ORDERING: Relaxed. See `use_huge_pages`.
-        if self.any_huge.load(Relaxed) {
-            let first = start.get() & !(HUGE_PAGE - 1);
-            let end = (start.get() + size).next_multiple_of(HUGE_PAGE);
-            // SAFETY: a reservation is whole huge pages, so the wider range is still inside it.
-            unsafe { memory::set_huge_pages(pointer(first), end - first, false) };
-        }
         // SAFETY: the caller gives up the contents of these whole pages.
-        unsafe { memory::purge(pointer(start.get()), size) }
+        unsafe {
+            self.leave_huge_pages(start.get(), size);
+            memory::purge(pointer(start.get()), size)
+        }
+    }
+
+    unsafe fn transfer(
+        &self,
+        from: Addr<Host>,
+        size: usize,
+        to: Addr<Host>,
+        new_size: usize,
+    ) -> Result<(), AllocError> {
+        let pages = whole_pages(from.get(), size, self.page_size());
+        // SAFETY: the caller names uncommitted pages of one reservation.
+        unsafe { self.commit(to, new_size, false)? };
+        let copy = |part: Range<usize>| {
+            let target = to.offset(part.start - from.get()).as_ptr();
+            // SAFETY: the part is in the old bytes, and the new are committed, apart and as many.
+            unsafe { pointer(part.start).as_ptr().copy_to_nonoverlapping(target, part.len()) };
+        };
+        let end = from.get() + size;
+        copy(from.get()..pages.start.min(end));
+        copy(pages.end.min(end)..end);
+        for start in pages.clone().step_by(TRANSFER_STEP) {
+            let step = (pages.end - start).min(TRANSFER_STEP);
+            copy(start..start + step);
+            // SAFETY: these are whole pages of the old bytes, which have just been copied.
+            unsafe {
+                self.leave_huge_pages(start, step);
+                // They count as purged from here on, and such pages have to read as zero.
+                if !memory::purge_even_if_locked(pointer(start), step) {
+                    pointer(start).write_bytes(0, step);
+                }
+            }
+        }
+        Ok(())
     }
 
     unsafe fn grow(

@@ -18,6 +18,8 @@ std::thread_local! {
     static FAST_CACHE: Cell<&'static Cache> = const { Cell::new(&NO_CACHE) };
     static DIVERSIONS: Cell<usize> = const { Cell::new(0) };
     static CALLS_UNTIL_ATTACH: Cell<u8> = const { Cell::new(0) };
+    /// The bytes in use that the cache had from its earlier owners.
+    static INHERITED: Cell<isize> = const { Cell::new(0) };
     static HAS_EXITED: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -25,6 +27,12 @@ std::thread_local! {
 #[inline(always)]
 pub(crate) fn fast_cache() -> &'static Cache {
     FAST_CACHE.get()
+}
+
+/// Where this thread's [`fast_cache`] is kept, for a library that reaches it without the loader.
+#[allow(dead_code, reason = "only C's `malloc` needs it")]
+pub(crate) fn fast_cache_place() -> *const &'static Cache {
+    FAST_CACHE.with(|cell| cell.as_ptr().cast_const())
 }
 
 /// Adds or takes away a reason to keep this thread off the fast path.
@@ -52,6 +60,12 @@ pub(super) fn own() -> Option<Owned<'static>> {
     existing().or_else(attach)
 }
 
+/// The bytes that this thread has allocated, less those that it has freed.
+#[allow(dead_code)]
+pub(super) fn net_bytes() -> Option<isize> {
+    existing().map(|own| own.cache().bytes_in_use().wrapping_sub(INHERITED.get()))
+}
+
 #[cold]
 fn attach() -> Option<Owned<'static>> {
     let exit_hook = process::start();
@@ -70,23 +84,28 @@ fn attach() -> Option<Owned<'static>> {
     switch::set_gate_of(own.cache());
     #[cfg(feature = "profile")]
     own.cache().ring_alarms();
+    INHERITED.set(own.cache().bytes_in_use());
     set_cache(own.cache());
     if let Some(hook) = exit_hook {
         hook.arm(ptr::from_ref(own.cache()).cast());
     }
-    upkeep::note_thread();
+    upkeep::count_thread(true);
     Some(own)
 }
 
 /// `armed` is the thread's cache, where the OS can pass it: macOS has wiped the thread-locals.
 pub(super) extern "C" fn detach_at_exit(armed: *mut c_void) {
     HAS_EXITED.set(true);
+    // glibc keeps a value that was armed too late for its thread, and passes it to the next thread
+    // on the same stack.
+    let armed = if cfg!(target_os = "linux") { ptr::null_mut() } else { armed };
     // SAFETY: `attach` armed the hook with this thread's cache, and it is called once for that.
     let armed = unsafe { armed.cast::<Cache>().as_ref().map(|cache| Owned::new(cache)) };
     if let Some(own) = armed.or_else(existing) {
         set_cache(&NO_CACHE);
         // SAFETY: the thread-local was the only lasting copy.
         unsafe { HEAP.detach(own) };
-        upkeep::after_slow_call();
+        upkeep::after_slow_call(None);
+        upkeep::count_thread(false);
     }
 }

@@ -14,6 +14,7 @@ use crate::source::{AllocError, Source};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicU32, array_of, const_fn};
 use crate::sys::{Table, Zeroable};
+use core::ops::Range;
 
 /// Names a record. Zero names none.
 pub(crate) type Id = u32;
@@ -51,7 +52,7 @@ impl<T> Arena<T> {
         self.ids().filter_map(|id| Some((id, self.get(id)?)))
     }
 
-    pub(crate) fn ids(&self) -> core::ops::Range<Id> {
+    pub(crate) fn ids(&self) -> Range<Id> {
         // ORDERING: Relaxed. `get` does the synchronising.
         self.first..self.next.load(Relaxed)
     }
@@ -71,23 +72,33 @@ impl<T: Zeroable> Arena<T> {
     /// Hands out a record that nobody has had, in its default state. Only such records are charged,
     /// since the rest of a chunk is not resident.
     pub(crate) fn add(&self, source: &impl Source) -> Result<(Id, &T), AllocError> {
-        source.charge_records(size_of::<T>())?;
-        self.next_record().ok_or_else(|| {
-            source.refund_records(size_of::<T>());
-            AllocError::Exhausted { requested: size_of::<T>() }
-        })
+        let id = self.add_run(1, source)?.start;
+        self.get(id).map(|record| (id, record)).ok_or(AllocError::Unsupported)
     }
 
-    fn next_record(&self) -> Option<(Id, &T)> {
+    /// Like `add`, for up to `most` records that lie side by side.
+    pub(crate) fn add_run(&self, most: u32, source: &impl Source) -> Result<Range<Id>, AllocError> {
+        let bytes = |count: usize| count * size_of::<T>();
+        source.charge_records(bytes(most as usize))?;
+        let run = self.next_run(most);
+        let unused = most as usize - run.as_ref().map_or(0, Range::len);
+        if unused != 0 {
+            source.refund_records(bytes(unused));
+        }
+        run.ok_or(AllocError::Exhausted { requested: size_of::<T>() })
+    }
+
+    fn next_run(&self, most: u32) -> Option<Range<Id>> {
         loop {
             let id = self.ids().end;
-            let Some(record) = self.get(id) else {
+            if self.get(id).is_none() {
                 self.chunks[id.ilog2() as usize].offer(Table::zeroed(1 << id.ilog2())?);
                 continue;
-            };
-            // ORDERING: Relaxed. This only decides who gets the id.
-            if self.next.compare_exchange(id, id.checked_add(1)?, Relaxed, Relaxed).is_ok() {
-                return Some((id, record));
+            }
+            let end = id.checked_add(most)?.min(2u32.saturating_pow(id.ilog2() + 1));
+            // ORDERING: Relaxed. This only decides who gets the ids.
+            if self.next.compare_exchange(id, end, Relaxed, Relaxed).is_ok() {
+                return Some(id..end);
             }
         }
     }
@@ -96,7 +107,7 @@ impl<T: Zeroable> Arena<T> {
 impl<T> Drop for Arena<T> {
     fn drop(&mut self) {
         for (index, chunk) in self.chunks.iter_mut().enumerate() {
-            // SAFETY: `next_record` gives each chunk this length.
+            // SAFETY: `next_run` gives each chunk this length.
             unsafe { chunk.free(1 << index) };
         }
     }

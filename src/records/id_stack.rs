@@ -49,11 +49,24 @@ impl IdStack {
 
     #[inline]
     pub(crate) fn pop<'a, T: Linked>(&self, arena: &'a Arena<T>) -> Option<(Id, &'a T)> {
+        self.pop_if(arena, |_| true)
+    }
+
+    /// Takes the top record if it passes `test`, which may also be shown a stale one.
+    #[inline]
+    pub(crate) fn pop_if<'a, T: Linked>(
+        &self,
+        arena: &'a Arena<T>,
+        test: impl Fn(&T) -> bool,
+    ) -> Option<(Id, &'a T)> {
         loop {
             // ORDERING: Acquire pairs with the Release in `push`. Every write of the head is an
-            // exchange, so it also reaches pushes further down.
+            // exchange, so it also reaches pushes further down. Model: `records::stack_hands_over`.
             let head = self.0.load(Acquire);
-            let record = arena.get(head as Id)?;
+            if head as Id == 0 {
+                return None;
+            }
+            let record = arena.get(head as Id).filter(|record| test(record))?;
             // ORDERING: Relaxed, twice. The exchange succeeds only on the very value that was
             // acquired above, and fails if the link was stale.
             let below = record.link().load(Relaxed);
@@ -70,6 +83,7 @@ impl IdStack {
     ) -> impl Iterator<Item = (Id, &'a T)> + use<'a, T> {
         let emptied = |head: u64| (head as Id != 0).then(|| with_top(head, 0));
         // ORDERING: Acquire pairs with the Release in `push`.
+        // Model: `records::drain_against_push_and_pop`.
         let mut next = self.0.fetch_update(Acquire, Relaxed, emptied).unwrap_or(0) as Id;
         core::iter::from_fn(move || {
             let (id, record) = (next, arena.get(next)?);

@@ -10,6 +10,7 @@ use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicPtr, const_fn};
 use crate::sys::{Table, Zeroable};
 use core::marker::PhantomData;
+use core::mem::MaybeUninit;
 use core::ptr;
 
 /// A pointer that is set once, to a table whose length its owner knows.
@@ -87,6 +88,17 @@ impl<T, const LEN: usize> Lazy<T, LEN> {
     }
 }
 
+impl<T, const LEN: usize> Lazy<T, LEN> {
+    /// Like `get_or_add`, but it cannot fail: if the array is not there, `spare` becomes it.
+    /// `None` only if `spare` has another length.
+    pub(crate) fn get_or_take(&self, spare: &mut Table<T>) -> Option<&[T; LEN]> {
+        if self.get().is_none() && spare.len() == LEN {
+            *spare = self.0.offer(core::mem::take(spare)).unwrap_or_default();
+        }
+        self.get()
+    }
+}
+
 impl<T, const LEN: usize> Default for Lazy<T, LEN> {
     fn default() -> Self {
         Self::new()
@@ -100,5 +112,64 @@ impl<T, const LEN: usize> Drop for Lazy<T, LEN> {
     fn drop(&mut self) {
         // SAFETY: `get_or_add` always passes `LEN`.
         unsafe { self.0.free(LEN) };
+    }
+}
+
+/// One record in pages of its own, which takes no memory until it is first needed.
+pub(crate) struct LazyRecord<T>(OnceTable<Blank<T>>);
+
+/// Room for a record. It is filled before it is published.
+struct Blank<T>(MaybeUninit<T>);
+
+impl<T> Default for Blank<T> {
+    fn default() -> Self {
+        Self(MaybeUninit::zeroed())
+    }
+}
+
+// SAFETY: any bytes are a `MaybeUninit`, and the default has zeros. `set` checks the alignment.
+unsafe impl<T> Zeroable for Blank<T> {}
+
+impl<T> LazyRecord<T> {
+    const_fn! {
+        pub(crate) fn new() -> Self {
+            Self(OnceTable::new())
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self) -> Option<&T> {
+        // SAFETY: the pointer is null, or to a record that `set` filled, which lives as long as
+        // `self`.
+        unsafe { self.0.start().as_ref().map(|blank| blank.0.assume_init_ref()) }
+    }
+
+    /// Makes the record, unless another thread is first.
+    pub(crate) fn set(
+        &self,
+        make: impl FnOnce() -> T,
+        source: &impl Source,
+    ) -> Result<(), AllocError> {
+        const { assert!(align_of::<T>() <= 4096) };
+        let mut table = new_table::<Blank<T>>(1, source)?;
+        table[0].0.write(make());
+        if let Some(mut lost) = self.0.offer(table) {
+            // SAFETY: it was filled just above, and nobody has seen it.
+            unsafe { lost[0].0.assume_init_drop() };
+            free_table(lost, source);
+        }
+        Ok(())
+    }
+}
+
+impl<T> Drop for LazyRecord<T> {
+    fn drop(&mut self) {
+        // SAFETY: a table that is there has one record, which `set` filled. This is its last use.
+        unsafe {
+            if let Some(blank) = self.0.start().cast_mut().as_mut() {
+                blank.0.assume_init_drop();
+            }
+            self.0.free(1);
+        }
     }
 }

@@ -9,7 +9,7 @@ mod lazy;
 pub(crate) use address_map::{AddressMap, ShardedMap};
 pub(crate) use arena::{Arena, Id};
 pub(crate) use id_stack::{IdStack, Linked};
-pub(crate) use lazy::Lazy;
+pub(crate) use lazy::{Lazy, LazyRecord};
 
 use crate::source::{AllocError, Source};
 use crate::sys::{Table, Zeroable};
@@ -34,18 +34,20 @@ pub(crate) fn free_table<T>(table: Table<T>, source: &impl Source) {
     source.refund_records(bytes);
 }
 
-/// Makes `table` at least `wanted` long, and keeps its first `used` elements.
-pub(crate) fn grow_table<T: Zeroable>(
-    table: &mut Table<T>,
-    used: usize,
+/// A table of at least `wanted` default values, with some room to spare.
+pub(crate) fn new_roomy_table<T: Zeroable>(
     wanted: usize,
     source: &impl Source,
-) -> Result<(), AllocError> {
-    if wanted > table.len() {
-        let len = Table::<T>::bytes_for(wanted + wanted / 4) / size_of::<T>();
-        let mut larger = new_table(len, source)?;
-        larger[..used].swap_with_slice(&mut table[..used]);
-        free_table(core::mem::replace(table, larger), source);
+) -> Result<Table<T>, AllocError> {
+    new_table(Table::<T>::bytes_for(wanted + wanted / 4) / size_of::<T>(), source)
+}
+
+/// Moves the first `used` elements of `table` to `larger`, and returns the table left over.
+pub(crate) fn move_table<T>(table: &mut Table<T>, used: usize, mut larger: Table<T>) -> Table<T> {
+    // Another thread may have grown it while `larger` was being mapped.
+    if larger.len() <= table.len() {
+        return larger;
     }
-    Ok(())
+    larger[..used].swap_with_slice(&mut table[..used]);
+    core::mem::replace(table, larger)
 }

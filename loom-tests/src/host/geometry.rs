@@ -6,17 +6,32 @@ pub(crate) const UNIT: usize = 64;
 pub(crate) const ORDERS: usize = 1;
 pub(crate) const SMALL_MAX: usize = 32;
 pub(crate) const BITMAP_WORDS: usize = 1;
-pub(crate) const SHARDS: usize = 2;
 pub(crate) const MAP_BITS: [u32; 3] = [1, 2, 2];
 pub(crate) const FIRST_SLAB_RECORDS: u32 = 2;
+pub(crate) const SLAB_RECORD_RUN: u32 = 1;
+pub(crate) const ROOM_FOR_RECORDS: usize = UNIT;
 
+pub(crate) const SHARDS_PER_CPU: usize = 1;
+pub(crate) const FEWEST_SHARDS: usize = 1;
+pub(crate) const MOST_SHARDS: usize = 2;
+pub(crate) const BORROWED_PER_GROWTH: usize = 2;
+pub(crate) const DENSE_STEP: usize = 0;
+pub(crate) const INBOX_BYTES: usize = 2 * UNIT;
+pub(crate) const TRANSFERRED_FROM: usize = UNIT;
+
+pub(crate) const ALLOWANCE: usize = 4 * FULL_SHARE;
+pub(crate) const ALLOWANCE_PER_CPU: usize = 0;
+pub(crate) const FULL_SHARE: usize = 256 * UNIT;
+pub(crate) const BIN_BYTES: usize = 4 * UNIT;
 pub(crate) const SPARE_BYTES: usize = UNIT;
-pub(crate) const UNPUBLISHED_BYTES: usize = 64 * UNIT;
-pub(crate) const PEAK_BOUND: usize = 128 * UNIT;
 pub(crate) const RECENT_BLOCKS: usize = 1;
 pub(crate) const RECENT_BYTES: usize = UNIT;
-pub(crate) const POOL_BYTES: usize = UNIT;
-pub(crate) const POOL_LARGEST: usize = UNIT;
+pub(crate) const RECENT_LARGEST: usize = UNIT;
+pub(crate) const FEWEST_SLOTS: usize = 2;
+pub(crate) const OUTBOUND_BLOCKS: usize = 2;
+
+pub(crate) const PEAK_BOUND: usize = 128 * UNIT;
+pub(crate) const PEAK_STEP: usize = 64 * UNIT;
 
 pub(crate) const CLASS_COUNT: usize = 2;
 pub(crate) const TINY_CLASSES: usize = 1;

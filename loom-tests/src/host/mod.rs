@@ -1,6 +1,7 @@
 //! The real heap, in a shell just large enough to compile it.
 
 pub(crate) mod geometry;
+pub(crate) mod program;
 
 mount! {
     "../../../src/host/heap/mod.rs" as pub(crate) mod heap;

@@ -1,103 +1,14 @@
 //! The host heap: bins, slabs, caches changing hands, and theft.
 
 use crate::check::explore;
-use crate::check::memory::Memory;
 use crate::check::threads::{both, end_heavy_fences, now, was_asked_about};
-use crate::host::geometry::{CLASSES, UNIT};
-use crate::host::heap::{Heap, Owned, Served, Victims};
-use crate::layer::Limited;
-use crate::source::Request;
+use crate::host::geometry::UNIT;
+use crate::host::heap::{Owned, Victims};
+use crate::host::program::{HALF, Program, QUARTER};
 use core::ptr;
 use core::time::Duration;
 
-/// The classes, by how much of a slab one block is.
-const QUARTER: usize = 0;
-const HALF: usize = 1;
-
-#[derive(Clone, Copy)]
-struct Live {
-    addr: usize,
-    class: usize,
-}
-
-/// The calls of the real shell, with each block's memory checked.
-struct Program(Heap<Memory>);
-
-impl Program {
-    fn new() -> Self {
-        Self(Heap::new(Limited::new(Memory::new(), None), |size, _| size, || true))
-    }
-
-    fn memory(&self) -> &Memory {
-        self.0.limited().inner()
-    }
-
-    fn attach(&self) -> Option<Owned<'_>> {
-        Some(self.0.attach().expect("there is memory for a cache"))
-    }
-
-    fn detach(&self, own: Option<Owned<'_>>) {
-        // SAFETY: each model is done with `own` here.
-        own.inspect(|&own| unsafe { self.0.detach(own) });
-    }
-
-    fn try_take(&self, own: Option<Owned<'_>>, class: usize) -> Option<Live> {
-        // SAFETY: it is a class.
-        let cached = own.and_then(|own| unsafe { own.pop(class) });
-        let addr = cached.or_else(|| self.0.allocate_small(own, class).ok())?;
-        self.memory().begin_use(addr, CLASSES[class].size as usize);
-        Some(Live { addr, class })
-    }
-
-    fn take(&self, own: Option<Owned<'_>>, class: usize) -> Live {
-        self.try_take(own, class).expect("the request is refused")
-    }
-
-    fn full_slab<const BLOCKS: usize>(&self, class: usize) -> [Live; BLOCKS] {
-        let own = self.attach();
-        ([(); BLOCKS].map(|()| self.take(own, class)), self.detach(own)).0
-    }
-
-    fn give(&self, own: Option<Owned<'_>>, Live { addr, class }: Live) {
-        self.memory().end_use(addr, CLASSES[class].size as usize);
-        // SAFETY: `end_use` has checked that the block is live, and a class is also a bin.
-        unsafe {
-            if !own.is_some_and(|own| own.push(class, addr)) {
-                self.0.release_small(own, class, addr);
-            }
-        }
-    }
-
-    /// A large block, of one unit.
-    fn take_large(&self, own: Option<Owned<'_>>) -> usize {
-        let addr = own.and_then(|own| self.0.reuse_large(own, UNIT, 1)).unwrap_or_else(|| {
-            // SAFETY: it replaces nothing.
-            match unsafe { self.0.allocate_large(own, Request::new(UNIT), 0, None) } {
-                Ok(Served::New(block)) => block.addr.get(),
-                _ => panic!("the request is refused"),
-            }
-        });
-        self.memory().begin_use(addr, UNIT);
-        addr
-    }
-
-    fn give_large(&self, own: Option<Owned<'_>>, addr: usize) {
-        self.memory().end_use(addr, UNIT);
-        // SAFETY: `end_use` has checked that the block is live.
-        unsafe { self.0.release_large(own, addr, UNIT) };
-    }
-
-    /// Frees the rest. Nothing may be lost, and every count has to balance.
-    fn finish(&self, rest: &[Live], allocations: u64) {
-        rest.iter().for_each(|&block| self.give(None, block));
-        self.0.trim(None);
-        let stats = self.0.stats();
-        assert_eq!((stats.bytes_in_use, stats.num_allocs), (0, allocations));
-        assert_eq!((stats.bytes_held, self.memory().committed()), (0, 0));
-    }
-}
-
-/// The owner holds the slab and takes from it, while another thread gives blocks back to it.
+/// The owner has leased the slab and takes from it, while another thread gives blocks back to it.
 pub(super) fn remote_free_against_refill() {
     explore(3, || {
         let program = Program::new();
@@ -309,12 +220,12 @@ pub(super) fn reclaim_against_reuse_of_a_large_block() {
     explore(3, || {
         let program = Program::new();
         let own = program.attach();
-        program.give_large(own, program.take_large(own));
+        program.give_large(own, program.take_large(own, 1));
         let steal = || {
             program.0.reclaim(None, Victims::All);
-            program.take_large(None)
+            program.take_large(None, 1)
         };
-        let (stolen, reused) = both(steal, || program.take_large(own));
+        let (stolen, reused) = both(steal, || program.take_large(own, 1));
         [stolen, reused].into_iter().for_each(|addr| program.give_large(None, addr));
         program.finish(&[], 3);
     });
@@ -325,7 +236,7 @@ pub(super) fn idle_reclaim_against_a_thread_that_ends_with_large_blocks() {
     explore(2, || {
         let program = Program::new();
         let own = program.attach();
-        let [first, second] = [(); 2].map(|()| program.take_large(own));
+        let [first, second] = [(); 2].map(|()| program.take_large(own, 1));
         // Bins are idle from the second look on.
         program.0.reclaim(None, Victims::Idle);
         program.give_large(own, first);
@@ -343,10 +254,10 @@ pub(super) fn waiter_against_a_free_of_a_large_block() {
     explore(3, || {
         let program = Program::new();
         let own = program.attach();
-        let addr = program.take_large(own);
+        let addr = program.take_large(own, 1);
         program.0.limited().set_limit(Some(UNIT));
         program.0.retry().set_deadline(Duration::from_secs(1));
-        let (taken, ()) = both(|| program.take_large(None), || program.give_large(own, addr));
+        let (taken, ()) = both(|| program.take_large(None, 1), || program.give_large(own, addr));
         assert!(now() <= Duration::from_millis(10));
         program.give_large(None, taken);
         program.finish(&[], 2);

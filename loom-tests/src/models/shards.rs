@@ -1,3 +1,177 @@
-//! Shards of the buffer, and the large blocks that come from them.
+//! Shards of the buffer: making them, their inboxes, borrowing, and collapsing a huge page.
 
-models![];
+use crate::check::explore;
+use crate::check::memory::{Memory, PAGE};
+use crate::check::threads::both;
+use crate::host::geometry::UNIT;
+use crate::host::program::{HALF, Program};
+use crate::layer::Buffered;
+use crate::source::{Addr, AllocError, Block, Host, Paging, Request, Source};
+use core::cell::Cell;
+
+/// Blocks of this many units are too large for a thread to keep. One fills an inbox.
+const PASSING: usize = 2;
+
+/// Both threads are the first to need the shard.
+pub(super) fn a_shard_is_made_once() {
+    explore(2, || {
+        let program = Program::new();
+        let (first, second) = both(|| program.take_large(None, 1), || program.take_large(None, 1));
+        [first, second].into_iter().for_each(|addr| program.give_large(None, addr));
+        program.finish(&[], 2);
+    });
+}
+
+/// A block comes back through the inbox, while the shard's own thread asks for one.
+pub(super) fn remote_free_against_reuse() {
+    explore(3, || {
+        let program = Program::on(Memory::new(), 2);
+        let (_first_shard, own) = (program.attach(), program.attach());
+        let addr = program.take_large(own, PASSING);
+        let ((), taken) =
+            both(|| program.give_large(None, addr), || program.take_large(own, PASSING));
+        program.give_large(own, taken);
+        program.finish(&[], 2);
+    });
+}
+
+/// Small blocks chain up in the inbox, and large ones overfill it, while it is being emptied.
+pub(super) fn remote_frees_against_each_other_and_trim() {
+    for units in [1, PASSING] {
+        explore(2, move || {
+            let program = Program::on(Memory::new(), 2);
+            let (_first_shard, own) = (program.attach(), program.attach());
+            let [first, second] = [(); 2].map(|()| program.take_large(own, units));
+            let free_and_trim =
+                || (program.give_large(None, first), program.0.shards().give_back(usize::MAX));
+            both(|| program.give_large(None, second), free_and_trim);
+            program.finish(&[], 2);
+        });
+    }
+}
+
+/// All the memory that the limit allows lies free in another shard, and is being purged from there.
+pub(super) fn a_shard_strands_nothing_at_the_limit() {
+    for units in [PASSING, 2 * PASSING] {
+        explore(2, move || {
+            let program = Program::on(Memory::paged(), 2);
+            let (_first_shard, own) = (program.attach(), program.attach());
+            let blocks = [(); 2].map(|()| program.take_large(None, PASSING));
+            blocks.into_iter().for_each(|addr| program.give_large(None, addr));
+            program.0.limited().set_limit(Some(2 * PASSING * UNIT));
+            let (_, taken) =
+                both(|| program.0.shards().give_back(UNIT), || program.take_large(own, units));
+            assert!(program.memory().peak() <= 2 * PASSING * UNIT);
+            program.give_large(own, taken);
+            program.finish(&[], 3);
+        });
+    }
+}
+
+/// A slab of one shard is leased for another, while its last other block is freed.
+pub(super) fn a_foreign_slab_against_its_last_free() {
+    explore(2, || {
+        let program = Program::on(Memory::new(), 2);
+        let (_first_shard, own) = (program.attach(), program.attach());
+        let last = program.take(None, HALF);
+        let ((), taken) = both(|| program.give(None, last), || program.take(own, HALF));
+        program.finish(&[taken], 2);
+    });
+}
+
+/// Memory with huge pages of four pages, which knows when one is being collapsed.
+struct Collapsing {
+    memory: Memory,
+    is_collapsing: Cell<bool>,
+    collapses: Cell<usize>,
+}
+
+const HUGE: usize = 4 * PAGE;
+
+// SAFETY: it grants no block.
+unsafe impl Source for Collapsing {
+    type Space = Host;
+
+    fn quantum(&self) -> usize {
+        PAGE
+    }
+
+    fn allocate(&self, _: Request) -> Result<Block<Host>, AllocError> {
+        Err(AllocError::Unsupported)
+    }
+
+    unsafe fn release(&self, _: Block<Host>) {}
+
+    fn paging(&self) -> Option<&dyn Paging<Host>> {
+        Some(self)
+    }
+}
+
+// SAFETY: each model makes one reservation, and every other call goes unchanged to `memory`.
+unsafe impl Paging<Host> for Collapsing {
+    fn page_size(&self) -> usize {
+        PAGE
+    }
+
+    fn dense_size(&self) -> usize {
+        HUGE
+    }
+
+    fn reserve(&self, _: usize) -> Result<Addr<Host>, AllocError> {
+        Ok(Addr::new(HUGE))
+    }
+
+    unsafe fn unreserve(&self, start: Addr<Host>, size: usize, committed: usize) {
+        // SAFETY: as the caller promises.
+        unsafe { self.memory.unreserve(start, size, committed) }
+    }
+
+    unsafe fn commit(&self, start: Addr<Host>, size: usize, dense: bool) -> Result<(), AllocError> {
+        // SAFETY: as the caller promises.
+        unsafe { self.memory.commit(start, size, dense) }
+    }
+
+    unsafe fn make_dense(&self, _: Addr<Host>) {
+        assert_eq!(self.memory.committed(), HUGE);
+        self.is_collapsing.set(true);
+        self.collapses.set(self.collapses.get() + 1);
+        loom::thread::yield_now();
+        self.is_collapsing.set(false);
+    }
+
+    unsafe fn purge(&self, start: Addr<Host>, size: usize) -> bool {
+        assert!(!self.is_collapsing.get(), "a page is purged under a collapse");
+        // SAFETY: as the caller promises.
+        unsafe { self.memory.purge(start, size) }
+    }
+}
+
+/// No page of a stretch is purged while it is made a huge page, though no lock is held for that.
+pub(super) fn collapse_against_purge() {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    static COLLAPSES: AtomicUsize = AtomicUsize::new(0);
+    explore(3, || {
+        let backend = Collapsing {
+            memory: Memory::paged(),
+            is_collapsing: false.into(),
+            collapses: 0.into(),
+        };
+        let buffered = Buffered::new(backend, PAGE).with_segment_size(|_, _| HUGE);
+        let [hole, _kept] = [(); 2].map(|()| buffered.allocate(Request::new(PAGE)).unwrap());
+        // SAFETY: it is live, and not used again.
+        unsafe { buffered.release(hole) };
+        let complete = || buffered.allocate(Request::new(2 * PAGE).with_dense(true)).unwrap();
+        both(|| buffered.give_back(usize::MAX), complete);
+        COLLAPSES.fetch_add(buffered.inner().collapses.get(), Relaxed);
+    });
+    assert!(COLLAPSES.load(Relaxed) != 0, "no schedule reaches the collapse");
+}
+
+models![
+    a_shard_is_made_once,
+    remote_free_against_reuse,
+    remote_frees_against_each_other_and_trim,
+    a_shard_strands_nothing_at_the_limit,
+    a_foreign_slab_against_its_last_free,
+    collapse_against_purge,
+];

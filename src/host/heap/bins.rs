@@ -9,15 +9,18 @@
 //!    light one, which is no instruction at all.
 //! 3. A push needs no such care, since a thief takes only slots below a top that it has read.
 //! 4. Everything else needs the cache's claim, which owner and thief never have together.
+//! 5. A bin's slots are those from its base up to its end, in a table that only the owner replaces.
+//!    A *closed* bin has none, so that a pop and a push fail before they look at the table.
 //!
 //! # Progress
 //!
 //! `pop` and `push` are wait-free.
 
 use crate::host::geometry::{CLASS_COUNT, CLASSES, TINY_CLASSES};
+use crate::sys::Zeroable;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{
-    AtomicU16, AtomicU32, AtomicU64, UnsafeCell, array_of, const_fn, light_fence,
+    AtomicPtr, AtomicU16, AtomicU32, AtomicU64, UnsafeCell, array_of, const_fn, light_fence,
 };
 use crate::sys::unlikely;
 use core::ops::Range;
@@ -31,20 +34,17 @@ pub(super) const fn class_of(bin: usize) -> usize {
     if bin < CLASS_COUNT { bin } else { bin - CLASS_COUNT }
 }
 
-/// Each bin's first slot, and then the end. Slot 0 is not used, so that a top can be lowered.
-const FIRST_SLOTS: [u16; BIN_COUNT + 1] = {
-    let mut firsts = [1; BIN_COUNT + 1];
-    let mut bin = 0;
-    while bin < BIN_COUNT {
-        firsts[bin + 1] = firsts[bin] + CLASSES[class_of(bin)].cached;
-        bin += 1;
-    }
-    firsts
-};
+/// The place of one free block's address.
+pub(super) struct Slot(UnsafeCell<usize>);
 
-fn base(bin: usize) -> usize {
-    FIRST_SLOTS[bin].into()
+impl Default for Slot {
+    fn default() -> Self {
+        Self(UnsafeCell::new(0))
+    }
 }
+
+// SAFETY: it is an integer.
+unsafe impl Zeroable for Slot {}
 
 struct Bin {
     /// The top in the low 16 bits, and a count of allocations above, so that one store does both.
@@ -64,18 +64,19 @@ impl Bin {
     }
 }
 
-/// All zero until `open`.
+/// All zero until the first `close`.
 #[repr(C)]
 pub(super) struct Bins {
+    table: AtomicPtr<Slot>,
     bins: [Bin; BIN_COUNT],
+    bases: [AtomicU16; BIN_COUNT],
     stolen: [AtomicU16; BIN_COUNT],
     last_seen: [AtomicU32; BIN_COUNT],
-    slots: [UnsafeCell<usize>; FIRST_SLOTS[BIN_COUNT] as usize],
 }
 
 // ORDERING: every store of `word` without the claim is Release and pairs with the Acquire in `top`,
 // which gives a thief the slots and their blocks. The owner's loads of it are Relaxed, as it is the
-// only writer. `floor` is ordered by the fences of invariant 2, `open` by the cache's id, and
+// only writer. `floor` is ordered by the fences of invariant 2, the first `close` by the cache's id, and
 // everything else by the claim. Models: `heap::reclaim_against_*`.
 impl Bins {
     const_fn! {
@@ -90,26 +91,84 @@ impl Bins {
                 }),
                 stolen: array_of!(AtomicU16::new(0)),
                 last_seen: array_of!(AtomicU32::new(0)),
-                slots: array_of!(UnsafeCell::new(0)),
+                table: AtomicPtr::new(core::ptr::null_mut()),
+                bases: array_of!(AtomicU16::new(0)),
             }
         }
     }
 
-    /// Sets up bins that no other thread has seen.
-    pub(super) fn open(&self) {
+    /// Leaves every bin with no slot. The table is not looked at again.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the owner and has the claim, or no other thread has seen the bins.
+    pub(super) unsafe fn close(&self) {
         for (index, bin) in self.bins.iter().enumerate() {
-            bin.floor.store(FIRST_SLOTS[index], Relaxed);
-            self.stolen[index].store(FIRST_SLOTS[index], Relaxed);
-            bin.end.store(FIRST_SLOTS[index + 1], Relaxed);
-            bin.word.store(FIRST_SLOTS[index].into(), Relaxed);
+            self.set_base(index, 1);
+            self.set_top(index, 1);
+            bin.end.store(1, Relaxed);
         }
+    }
+
+    #[inline]
+    fn base(&self, bin: usize) -> usize {
+        self.bases[bin].load(Relaxed).into()
+    }
+
+    fn set_base(&self, bin: usize, base: usize) {
+        for field in [&self.bases[bin], &self.stolen[bin], &self.bins[bin].floor] {
+            field.store(base as u16, Relaxed);
+        }
+    }
+
+    /// How many blocks a bin may have.
+    #[inline]
+    pub(super) fn capacity(&self, bin: usize) -> usize {
+        usize::from(self.bins[bin].end.load(Relaxed)).saturating_sub(self.base(bin))
+    }
+
+    /// # Safety
+    ///
+    /// The caller is the owner and has the claim, and the bin has that many slots.
+    pub(super) unsafe fn set_capacity(&self, bin: usize, capacity: usize) {
+        self.bins[bin].end.store((self.base(bin) + capacity) as u16, Relaxed);
+    }
+
+    /// Moves a bin's blocks to the slots from `base` on.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the owner and has the claim, and the bins are in repair. The slots are in the
+    /// table, at least as many as the bin has, and no bin's.
+    pub(super) unsafe fn move_bin(&self, bin: usize, base: usize) {
+        let (filled, capacity) = (self.filled(bin), self.capacity(bin));
+        self.set_base(bin, base);
+        // SAFETY: as the caller promises.
+        unsafe {
+            self.keep_only(bin, filled);
+            self.set_capacity(bin, capacity);
+        }
+    }
+
+    /// Moves every block to the same slot of another table.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the owner and has the claim. The table is no shorter than the last, and lives
+    /// until it is replaced or the bins are closed.
+    pub(super) unsafe fn move_to_table(&self, table: &[Slot]) {
+        for filled in (0..BIN_COUNT).map(|bin| self.filled(bin)) {
+            // SAFETY: the slots exist in both tables, and the claim keeps thieves out.
+            unsafe { self.copy(filled.clone(), table.as_ptr(), filled.start) };
+        }
+        self.table.store(table.as_ptr().cast_mut(), Relaxed);
     }
 
     /// Takes the newest block, and counts an allocation. With `HEEDS_ALARM`, not at an alarm.
     ///
     /// # Safety
     ///
-    /// The caller is the owner, the bins are open, and `bin` is below `BIN_COUNT`.
+    /// The caller is the owner, the bins have been set up, and `bin` is below `BIN_COUNT`.
     #[inline(always)]
     pub(super) unsafe fn pop<const HEEDS_ALARM: bool>(&self, bin: usize) -> Option<usize> {
         // SAFETY: the caller keeps `bin` in range.
@@ -143,7 +202,7 @@ impl Bins {
         let has_room = (word as u16) < bin.end.load(Relaxed);
         if has_room {
             // SAFETY: the slot is within the bin, and by invariant 3 no thief reads it yet.
-            unsafe { self.write(usize::from(word as u16), block) };
+            unsafe { Self::write(self.table.load(Relaxed), usize::from(word as u16), block) };
             bin.word.store(word + 1, Release);
         }
         has_room
@@ -155,16 +214,28 @@ impl Bins {
     #[inline(always)]
     pub(super) unsafe fn read(&self, slot: usize) -> usize {
         // SAFETY: as the caller promises.
-        unsafe { self.slots.get_unchecked(slot).with_mut(|slot| *slot) }
+        unsafe { self.reader(slot)(0) }
+    }
+
+    /// Reads slots by their distance from `first`.
+    ///
+    /// # Safety
+    ///
+    /// As for `read`, for each slot that the result is asked for.
+    #[inline(always)]
+    pub(super) unsafe fn reader(&self, first: usize) -> impl Fn(usize) -> usize {
+        let first = self.table.load(Relaxed).wrapping_add(first);
+        // SAFETY: as the caller promises.
+        move |index| unsafe { (*first.add(index)).0.with_mut(|slot| *slot) }
     }
 
     /// # Safety
     ///
     /// As for `read`.
     #[inline(always)]
-    unsafe fn write(&self, slot: usize, block: usize) {
+    unsafe fn write(table: *const Slot, slot: usize, block: usize) {
         // SAFETY: as the caller promises.
-        unsafe { self.slots.get_unchecked(slot).with_mut(|slot| *slot = block) };
+        unsafe { (*table.add(slot)).0.with_mut(|slot| *slot = block) };
     }
 
     /// Fills `slots` with neighbouring blocks of `size` bytes, with `first` in the highest.
@@ -174,11 +245,11 @@ impl Bins {
     /// As for `read`, for each slot.
     #[inline(always)]
     pub(super) unsafe fn write_run(&self, slots: Range<usize>, first: usize, size: usize) {
-        let mut block = first + slots.len() * size;
+        let (table, mut block) = (self.table.load(Relaxed), first + slots.len() * size);
         for slot in slots {
             block -= size;
             // SAFETY: as the caller promises.
-            unsafe { self.write(slot, block) };
+            unsafe { Self::write(table, slot, block) };
         }
     }
 
@@ -200,15 +271,32 @@ impl Bins {
     /// The caller is the owner and has the claim. The slots are the bin's, and have free blocks.
     #[inline]
     pub(super) unsafe fn keep_only(&self, bin: usize, slots: Range<usize>) {
-        let (base, count) = (base(bin), slots.len());
+        let (base, count) = (self.base(bin), slots.len());
         if slots.start != base {
-            for (to, from) in (base..).zip(slots) {
-                // SAFETY: both slots are the bin's, and the claim keeps thieves out.
-                unsafe { self.write(to, self.read(from)) };
-            }
+            // SAFETY: the slots are the bin's, and the claim keeps thieves out.
+            unsafe { self.copy(slots, self.table.load(Relaxed), base) };
         }
+        self.set_top(bin, base + count);
+    }
+
+    /// Copies `slots`, lowest first, to those of `table` from `first` on.
+    ///
+    /// # Safety
+    ///
+    /// As for `read`, for each of both sets of slots.
+    #[inline]
+    unsafe fn copy(&self, slots: Range<usize>, table: *const Slot, first: usize) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            let read = self.reader(slots.start);
+            (0..slots.len()).for_each(|index| Self::write(table, first + index, read(index)));
+        }
+    }
+
+    #[inline]
+    fn set_top(&self, bin: usize, top: usize) {
         let word = &self.bins[bin].word;
-        word.store(word.load(Relaxed) & !0xFFFF | (base + count) as u64, Relaxed);
+        word.store(word.load(Relaxed) & !0xFFFF | top as u64, Relaxed);
     }
 
     /// The first half of a theft, for a thief with the claim. Later pops fail until `repair`.
@@ -236,15 +324,16 @@ impl Bins {
         let before = self.top(bin);
         // SAFETY: as the caller promises, and `filled` gives the slots that still have blocks.
         unsafe { self.keep_only(bin, self.filled(bin)) };
-        self.stolen[bin].store(FIRST_SLOTS[bin], Relaxed);
-        self.bins[bin].floor.store(FIRST_SLOTS[bin], Relaxed);
+        self.set_base(bin, self.base(bin));
         before as isize - self.top(bin) as isize
     }
 
     /// The bytes below every top, stolen or not. A theft leaves it unchanged.
     pub(super) fn bytes_below_tops(&self) -> usize {
-        let bytes =
-            |bin| self.top(bin).saturating_sub(base(bin)) * CLASSES[class_of(bin)].size as usize;
+        // A bin that is being moved can show its new top with its old base.
+        let blocks =
+            |bin| self.top(bin).saturating_sub(self.base(bin)).min(self.capacity(bin).max(1));
+        let bytes = |bin| blocks(bin) * CLASSES[class_of(bin)].size as usize;
         (0..BIN_COUNT).map(bytes).sum()
     }
 
@@ -252,7 +341,8 @@ impl Bins {
         self.bins[bin].word.load(Relaxed) / ONE_ALLOCATION
     }
 
-    /// For the owner with the claim: takes half the range out of a count that has got that far, and returns it.
+    /// For the owner with the claim: takes half the range out of a count that has got that far, and
+    /// returns it.
     #[inline]
     pub(super) fn carry_allocations(&self, bin: usize) -> u64 {
         let word = self.bins[bin].word.load(Relaxed);

@@ -13,9 +13,10 @@
 //! moves on.
 
 use super::bins::{BIN_COUNT, Bins, class_of};
+use super::capacity::Slots;
 use super::recent::Recent;
 use super::spares::Spares;
-use crate::host::geometry::{CLASS_COUNT, CLASSES, SHARDS, SMALL_MAX};
+use crate::host::geometry::{CLASS_COUNT, CLASSES, SMALL_MAX};
 use crate::records::{Id, Linked};
 use crate::sys::Zeroable;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
@@ -36,8 +37,22 @@ pub(super) struct Stash {
     pub(super) slabs: [Id; CLASS_COUNT],
     pub(super) spares: Spares,
     pub(super) recent: Recent,
+    pub(super) slots: Slots,
+    /// A bit for each class whose bin last ran empty rather than full.
+    ran_empty: u64,
     /// A thief has been at the bins since the owner last had the claim.
     pub(super) needs_repair: bool,
+}
+
+impl Stash {
+    /// How many blocks to move when a bin has run empty, or full. Half of it suits a program that
+    /// goes back and forth, and nearly all one that keeps going the same way.
+    #[inline]
+    pub(super) fn batch(&mut self, class: usize, capacity: usize, has_run_empty: bool) -> usize {
+        let is_same_way = (self.ran_empty >> class & 1 != 0) == has_run_empty;
+        self.ran_empty ^= u64::from(!is_same_way) << class;
+        (capacity - capacity / if is_same_way { 8 } else { 2 }).max(1)
+    }
 }
 
 /// The fields of the fast path come first.
@@ -47,17 +62,25 @@ pub(crate) struct Cache {
     pub(super) gate: AtomicUsize,
     /// Its mask in the table of homes.
     pub(super) home: AtomicU8,
+    pub(super) shard: AtomicU8,
     claim: AtomicU8,
     /// The owner has had the claim since the cache was last emptied.
-    pub(super) has_stash: AtomicBool,
+    pub(super) is_busy: AtomicBool,
     /// Zero until the cache is set up.
     pub(super) id: AtomicU32,
     pub(super) bins: Bins,
-    /// Bytes that came from slabs and the stack, less those that went back. It can be negative.
+    /// Bytes that came from slabs and the shards, less those that went back. It can be negative.
     pub(super) moved: AtomicIsize,
-    /// `moved`, and the bytes in use, when they were last added to the heap's estimate.
-    pub(super) published: [AtomicIsize; 2],
-    /// A copy of the size of `stash.recent`, for reports.
+    /// The bytes in use that the heap's estimate has for this thread.
+    pub(super) published: AtomicIsize,
+    /// A little more than the most that `moved` has been since the stats were reset.
+    pub(super) highest: AtomicIsize,
+    /// The thread has published since `take_news`.
+    pub(super) has_news: AtomicBool,
+    /// What the bins have when they are all full.
+    pub(super) bin_bytes: AtomicUsize,
+    /// Copies of the sizes of `stash.spares` and `stash.recent`, for those without the claim.
+    pub(super) spare_bytes: AtomicUsize,
     pub(super) recent_bytes: AtomicUsize,
     /// Allocations that no bin has counted.
     pub(super) other_allocations: AtomicU64,
@@ -94,11 +117,16 @@ impl Cache {
                 gate: AtomicUsize::new(0),
                 home: AtomicU8::new(0),
                 claim: AtomicU8::new(Claimant::Nobody as u8),
-                has_stash: AtomicBool::new(false),
+                is_busy: AtomicBool::new(false),
                 id: AtomicU32::new(0),
                 bins: Bins::new(),
                 moved: AtomicIsize::new(0),
-                published: [AtomicIsize::new(0), AtomicIsize::new(0)],
+                published: AtomicIsize::new(0),
+                highest: AtomicIsize::new(0),
+                has_news: AtomicBool::new(false),
+                bin_bytes: AtomicUsize::new(0),
+                shard: AtomicU8::new(0),
+                spare_bytes: AtomicUsize::new(0),
                 recent_bytes: AtomicUsize::new(0),
                 other_allocations: AtomicU64::new(0),
                 owner: AtomicU64::new(0),
@@ -107,6 +135,8 @@ impl Cache {
                     slabs: [0; CLASS_COUNT],
                     spares: Spares::new(),
                     recent: Recent::new(),
+                    slots: Slots::new(),
+                    ran_empty: 0,
                     needs_repair: false,
                 }),
             }
@@ -134,8 +164,14 @@ impl Cache {
         self.home.load(Relaxed)
     }
 
+    #[inline]
     pub(super) fn shard(&self) -> usize {
-        self.id.load(Relaxed) as usize % SHARDS
+        self.shard.load(Relaxed).into()
+    }
+
+    #[inline]
+    pub(super) fn has_recent_blocks(&self) -> bool {
+        self.recent_bytes.load(Relaxed) != 0
     }
 
     /// Runs `work` on the stash, unless somebody has the claim.
@@ -152,6 +188,7 @@ impl Cache {
     #[inline]
     pub(super) fn try_claim(&self, who: Claimant) -> bool {
         // ORDERING: Acquire pairs with the Release in `finish_claim`.
+        // Model: `heap::reclaim_against_reuse_of_a_large_block`.
         self.claim.compare_exchange(Claimant::Nobody as u8, who as u8, Acquire, Relaxed).is_ok()
     }
 
@@ -170,6 +207,7 @@ impl Cache {
             // SAFETY: the claim makes this the only access.
             let stash = unsafe { &mut *stash };
             let result = work(stash);
+            self.spare_bytes.store(stash.spares.bytes(), Relaxed);
             self.recent_bytes.store(stash.recent.bytes(), Relaxed);
             result
         });
@@ -179,13 +217,13 @@ impl Cache {
     }
 
     /// The thread's share of the bytes in use. Negative if it has freed others' blocks.
-    pub(super) fn bytes_in_use(&self) -> isize {
+    pub(crate) fn bytes_in_use(&self) -> isize {
         self.moved.load(Relaxed).wrapping_sub_unsigned(self.bins.bytes_below_tops())
     }
 
     /// Whether a theft could find anything.
     pub(super) fn keeps_anything(&self) -> bool {
-        self.has_stash.load(Relaxed) || (0..BIN_COUNT).any(|bin| !self.bins.filled(bin).is_empty())
+        self.is_busy.load(Relaxed) || (0..BIN_COUNT).any(|bin| !self.bins.filled(bin).is_empty())
     }
 }
 
@@ -212,7 +250,7 @@ impl<'a> Owned<'a> {
     /// `class` is below `CLASS_COUNT`.
     #[inline(always)]
     pub(crate) unsafe fn pop(self, class: usize) -> Option<usize> {
-        // SAFETY: this is the owner, `attach` opened the bins, and a class is also a bin.
+        // SAFETY: this is the owner, `attach` set the bins up, and a class is also a bin.
         unsafe { self.0.bins.pop::<true>(class) }
     }
 
@@ -221,7 +259,7 @@ impl<'a> Owned<'a> {
     /// `bin` is below `BIN_COUNT`. The block is a live one of the bin's class, not used again.
     #[inline(always)]
     pub(crate) unsafe fn push(self, bin: usize, block: usize) -> bool {
-        // SAFETY: this is the owner, `attach` opened the bins, and the caller vouches for the rest.
+        // SAFETY: this is the owner, `attach` set the bins up, and the caller vouches for the rest.
         unsafe { self.0.bins.push(bin, block) }
     }
 
@@ -236,6 +274,17 @@ impl<'a> Owned<'a> {
         self.0.bins.set_alarm(class, allocations);
     }
 
+    /// Whether the thread's use has moved far since the last such call.
+    #[inline]
+    pub(crate) fn take_news(self) -> bool {
+        let has_news = self.0.has_news.load(Relaxed);
+        if has_news {
+            self.0.has_news.store(false, Relaxed);
+        }
+        has_news
+    }
+
+    #[inline]
     pub(super) fn add_moved(self, bytes: isize) {
         self.0.moved.store(self.0.moved.load(Relaxed).wrapping_add(bytes), Relaxed);
     }
@@ -253,7 +302,6 @@ impl<'a> Owned<'a> {
                 // SAFETY: the claim is held.
                 unsafe { self.repair() };
             }
-            self.0.has_stash.store(true, Relaxed);
             work(stash)
         })
     }

@@ -9,7 +9,7 @@ pub(crate) struct Class {
     reciprocal: u32,
     /// Blocks in a slab.
     pub(crate) blocks: u16,
-    /// Blocks in a full bin.
+    /// The most blocks that a bin may grow to.
     pub(crate) cached: u16,
     /// A slab is offered to all threads once this many of its blocks are free. A refill then gets
     /// several blocks for its atomic operations.
@@ -39,10 +39,5 @@ impl Class {
     #[inline(always)]
     pub(crate) fn index_at(&self, offset: usize) -> usize {
         ((offset as u64 * u64::from(self.reciprocal)) >> 32) as usize
-    }
-
-    /// How many blocks a refill or a flush moves: most of a bin, so that runs are long.
-    pub(crate) fn batch(&self) -> usize {
-        usize::from(self.cached - self.cached / 4)
     }
 }

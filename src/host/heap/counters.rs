@@ -1,14 +1,16 @@
 //! The heap's statistics. Threads count for themselves, and a reader sums.
 //!
-//! The peak needs a shared figure. Each thread adds its bytes in use to `estimate` whenever a slow
-//! path has moved enough, so the estimate misses at most that amount and the contents of its bins.
+//! The peak needs a shared figure, the `estimate`. It is the one line that every thread writes, so a
+//! thread *publishes* its bytes in use there as late as the peak's bound allows: when they may be
+//! nearly 1 MiB from what it last published. Only while a thread is at its own highest does it
+//! publish sooner, which makes most peaks far more exact and costs a steady program nothing.
 //!
 //! Every atomic here is Relaxed: no memory is reached through a count.
 
 use super::Heap;
 use super::bins::{BIN_COUNT, class_of};
-use super::cache::Owned;
-use crate::host::geometry::{CLASS_COUNT, CLASSES, PEAK_BOUND, UNIT, UNPUBLISHED_BYTES};
+use super::cache::{Cache, Owned};
+use crate::host::geometry::{CLASS_COUNT, CLASSES, PEAK_BOUND, PEAK_STEP, UNIT};
 use crate::source::{Host, Source};
 use crate::stats::Stats;
 use crate::sys::sync::Ordering::Relaxed;
@@ -17,9 +19,9 @@ use crossbeam_utils::CachePadded;
 
 pub(super) struct Counters {
     estimate: CachePadded<AtomicIsize>,
-    peak: AtomicIsize,
+    peak: CachePadded<AtomicIsize>,
     /// The largest block that no bin counted.
-    largest: AtomicUsize,
+    largest: CachePadded<AtomicUsize>,
     /// The counts of threads that have no cache.
     homeless_bytes: AtomicIsize,
     homeless_allocations: AtomicU64,
@@ -33,8 +35,8 @@ impl Counters {
         pub(super) fn new() -> Self {
             Self {
                 estimate: CachePadded::new(AtomicIsize::new(0)),
-                peak: AtomicIsize::new(0),
-                largest: AtomicUsize::new(0),
+                peak: CachePadded::new(AtomicIsize::new(0)),
+                largest: CachePadded::new(AtomicUsize::new(0)),
                 homeless_bytes: AtomicIsize::new(0),
                 homeless_allocations: AtomicU64::new(0),
                 allocations_before: AtomicU64::new(0),
@@ -83,14 +85,6 @@ impl<B: Source<Space = Host>> Heap<B> {
         if let Some(own) = own {
             own.add_other_allocations((granted != 0).into());
             own.add_moved(change);
-            if change.unsigned_abs() >= UNPUBLISHED_BYTES {
-                // The change is known, so the bins need not be summed.
-                own.0
-                    .published
-                    .iter()
-                    .for_each(|it| it.store(it.load(Relaxed).wrapping_add(change), Relaxed));
-                counters.add_to_estimate(change);
-            }
             self.publish_if_due(own);
         } else {
             counters.homeless_allocations.fetch_add((granted != 0).into(), Relaxed);
@@ -99,38 +93,30 @@ impl<B: Source<Space = Host>> Heap<B> {
         }
     }
 
-    /// Like `count_directly`, for a block that comes from the thread's recent ones or joins them.
-    /// It publishes a fall as early, but a rise as late as the bound allows. So the estimate settles
-    /// at the low point of a loop, and the loop stops writing to it.
-    #[inline]
-    pub(super) fn count_recent(&self, own: Owned<'_>, freed: usize, granted: usize) {
-        self.counters.raise_largest(granted);
-        own.add_other_allocations((granted != 0).into());
-        own.add_moved(granted.wrapping_sub(freed) as isize);
-        // The bytes in use are never above `moved`, whatever the bins do.
-        let moved = own.0.moved.load(Relaxed);
-        let [last_moved, last_in_use] = own.0.published.each_ref().map(|it| it.load(Relaxed));
-        if last_moved.wrapping_sub(moved) >= UNPUBLISHED_BYTES as isize
-            || moved.wrapping_sub(last_in_use) >= PEAK_BOUND as isize
-        {
-            self.publish(own);
-        }
-    }
-
     #[inline]
     pub(super) fn publish_if_due(&self, own: Owned<'_>) {
-        if own.0.moved.load(Relaxed).abs_diff(own.0.published[0].load(Relaxed)) >= UNPUBLISHED_BYTES
-        {
+        let (cache, bound) = (own.0, self.share().unpublished_bytes() as isize);
+        // Until the next slow call the bytes in use stay between `moved` and that less full bins.
+        let moved = cache.moved.load(Relaxed);
+        let most = moved.wrapping_sub(cache.published.load(Relaxed));
+        let least = most.wrapping_sub_unsigned(cache.bin_bytes.load(Relaxed));
+        if most > bound || least < -bound || moved.wrapping_sub(cache.highest.load(Relaxed)) > 0 {
             self.publish(own);
         }
     }
 
     #[inline(never)]
     pub(super) fn publish(&self, own: Owned<'_>) {
-        let ([moved, in_use], now) = (&own.0.published, own.0.bytes_in_use());
-        self.counters.add_to_estimate(now.wrapping_sub(in_use.load(Relaxed)));
-        moved.store(own.0.moved.load(Relaxed), Relaxed);
-        in_use.store(now, Relaxed);
+        let (cache, now) = (own.0, own.0.bytes_in_use());
+        self.counters.add_to_estimate(now.wrapping_sub(cache.published.load(Relaxed)));
+        cache.published.store(now, Relaxed);
+        cache.has_news.store(true, Relaxed);
+        let moved = cache.moved.load(Relaxed);
+        if moved.wrapping_sub(cache.highest.load(Relaxed)) > 0 {
+            // The step grows, or a thread that only ever allocates for others would publish early.
+            let step = (moved.unsigned_abs() / 32).clamp(PEAK_STEP, 2 * PEAK_BOUND);
+            cache.highest.store(moved.wrapping_add_unsigned(step), Relaxed);
+        }
     }
 
     /// All allocations ever, those of each class, and the bytes in use.
@@ -176,14 +162,17 @@ impl<B: Source<Space = Host>> Heap<B> {
             bytes_limit: limited.limit(),
             bytes_held: held,
             max_bytes_held: limited.peak().max(held),
-            bytes_resident: None,
-            num_retries: self.layers.num_retries(),
-            num_failures: self.layers.num_failures(),
+            num_retries: self.retry.num_retries(),
+            num_failures: self.retry.num_failures(),
+            ..Stats::default()
         }
     }
 
     pub(crate) fn reset_stats(&self, own: Option<Owned<'_>>) {
         own.inspect(|&own| self.publish(own));
+        for cache in self.caches.iter() {
+            cache.highest.store(cache.moved.load(Relaxed), Relaxed);
+        }
         let (allocations, by_class, in_use) = self.sums();
         self.counters.allocations_before.store(allocations, Relaxed);
         for (before, sum) in self.counters.class_allocations_before.iter().zip(by_class) {
@@ -192,13 +181,24 @@ impl<B: Source<Space = Host>> Heap<B> {
         self.counters.peak.store(in_use, Relaxed);
         self.counters.largest.store(0, Relaxed);
         self.limited().reset_peak();
-        self.layers.reset_counts();
+        self.retry.reset_counts();
     }
 
-    /// Free large blocks, in the pool and in threads' caches.
+    /// Free large blocks, in threads' caches.
     pub(crate) fn cached_large_bytes(&self) -> usize {
-        let recent = self.caches.iter().map(|cache| cache.recent_bytes.load(Relaxed));
-        self.pool().cached_bytes() + recent.sum::<usize>()
+        self.caches.iter().map(|cache| cache.recent_bytes.load(Relaxed)).sum()
+    }
+
+    /// Free blocks and empty slabs in threads' caches.
+    #[allow(dead_code)]
+    pub(crate) fn kept_by_threads(&self) -> usize {
+        let kept = |cache: &Cache| {
+            let bytes = |bin| cache.bins.filled(bin).len() * CLASSES[class_of(bin)].size as usize;
+            (0..BIN_COUNT).map(bytes).sum::<usize>()
+                + cache.spare_bytes.load(Relaxed)
+                + cache.recent_bytes.load(Relaxed)
+        };
+        self.caches.iter().map(kept).sum()
     }
 
     /// Looks at every slab, so it is for reports.
@@ -207,7 +207,7 @@ impl<B: Source<Space = Host>> Heap<B> {
         for cache in self.caches.iter() {
             (0..BIN_COUNT).for_each(|bin| cached[class_of(bin)] += cache.bins.filled(bin).len());
         }
-        let census = self.slabs.census();
+        let census = self.slabs().census();
         core::array::from_fn(|class| ClassUse {
             block_size: CLASSES[class].size as usize,
             blocks_in_use: census[class].1.saturating_sub(cached[class]),

@@ -1,16 +1,11 @@
-//! Blocks that are too large or too aligned for a slab. They come from the layers, or from the
+//! Blocks that are too large or too aligned for a slab. They come from the shards, or from the
 //! thread's recent ones.
-//!
-//! A block may start a little way into its first unit: its *colour*. The range that the layers
-//! know follows from the block's address and size.
 
-use super::recent::Coloured;
+use super::page_map::{Entry, MOST_SLACK};
 use super::{Heap, Owned, Victims};
-use crate::host::geometry::{POOL_LARGEST, RECENT_BYTES, UNIT};
+use crate::host::geometry::{RECENT_LARGEST, TRANSFERRED_FROM, UNIT};
 use crate::layer::Refusal;
-use crate::source::{Block, Host, Request, Source};
-
-const _: () = assert!(POOL_LARGEST <= RECENT_BYTES);
+use crate::source::{AllocError, Block, Host, Request, Source};
 
 /// How a request for a large block was served.
 pub(crate) enum Served {
@@ -19,90 +14,145 @@ pub(crate) enum Served {
     Resized(usize),
 }
 
+/// A request for a large block.
+#[derive(Clone, Copy)]
+pub(crate) struct LargeRequest<'a> {
+    pub(crate) request: Request,
+    /// How far into its first unit a new block starts. It keeps the alignment.
+    pub(crate) colour: usize,
+    /// Whether new pages are to be dense. It is asked only when the heap may have to grow.
+    pub(crate) is_dense: &'a dyn Fn() -> bool,
+}
+
+/// The bytes that a large block counts for. A size that was granted once does not overflow.
+#[inline]
+fn counted(size: usize) -> usize {
+    size.max(1).next_multiple_of(UNIT)
+}
+
 impl<B: Source<Space = Host>> Heap<B> {
-    /// A block that the thread has freed lately, if one would be granted for this layout.
+    /// A block that the thread has freed lately, if one is about right for this layout.
     #[inline]
     pub(crate) fn reuse_large(&self, own: Owned<'_>, size: usize, align: usize) -> Option<usize> {
-        if size > POOL_LARGEST {
+        if size > RECENT_LARGEST || !own.cache().has_recent_blocks() {
             return None;
         }
-        // The first test spares most blocks the rounding.
-        let fits = |block: Coloured| {
-            block.range_size.wrapping_sub(size) <= size / 8 + 2 * UNIT
-                && block.addr & (align - 1) == 0
-                && self.coloured(block.addr, size).range_size == block.range_size
+        let most_slack = (size / 8 + UNIT).min((MOST_SLACK - 1) * UNIT);
+        let fits = |addr: usize, range_size: usize| {
+            (range_size - addr % UNIT).wrapping_sub(size) <= most_slack && addr & (align - 1) == 0
         };
-        let block = own.with_stash(|stash| stash.recent.take(fits))??;
-        self.count_recent(own, 0, self.rounded(size));
+        let block = self.with_stash(own, |stash| stash.recent.take(fits))??;
+        let entry = Entry::large(block.entry.shard(), size, block.entry.range_size());
+        self.shards().map.place(block.addr).inspect(|place| place.set(entry));
+        self.count_directly(Some(own), 0, counted(size));
         Some(block.addr)
     }
 
-    /// A block, with every retry and wait. `colour` is below a unit, and keeps the alignment.
-    ///
-    /// Each try first resizes the block that is `replaced`, since that needs less room.
+    /// A new block, with every retry and wait.
+    #[inline]
+    pub(crate) fn allocate_large(
+        &self,
+        own: Option<Owned<'_>>,
+        large: LargeRequest<'_>,
+    ) -> Result<Block<Host>, Refusal> {
+        let (size, reclaim) = (large.request.size(), || self.reclaim(own, Victims::All));
+        let block = self.retry.persist(size, || self.try_large(own, large), reclaim)?;
+        self.count_directly(own, 0, counted(size));
+        Ok(block)
+    }
+
+    #[inline]
+    fn try_large(
+        &self,
+        own: Option<Owned<'_>>,
+        large: LargeRequest<'_>,
+    ) -> Result<Block<Host>, AllocError> {
+        self.shards().allocate_large(
+            self.shard_of(own)?,
+            large.request,
+            large.colour,
+            large.is_dense,
+        )
+    }
+
+    /// A block to replace the one at `addr`, with every retry and wait. Each try takes the cheapest
+    /// way that there is room for: a resize, a new block to copy to, or a transfer.
     ///
     /// # Safety
     ///
-    /// `replaced` has the address and the size of a live large block with the request's alignment.
-    #[inline]
-    pub(crate) unsafe fn allocate_large(
+    /// `addr` is a live large block with the request's alignment, not in use during the call.
+    pub(crate) unsafe fn replace_large(
         &self,
         own: Option<Owned<'_>>,
-        request: Request,
-        colour: usize,
-        replaced: Option<(usize, usize)>,
+        addr: usize,
+        large: LargeRequest<'_>,
     ) -> Result<Served, Refusal> {
-        let size = request.size();
-        let coloured = |colour: usize| request.with_size(size.saturating_add(colour));
+        let (shards, size) = (self.shards(), large.request.size());
+        let Some(old) = shards.find_large(addr) else {
+            return self.allocate_large(own, large).map(Served::New);
+        };
+        let (old_size, range_size) = (old.entry.large_size().unwrap_or(0), old.range().len());
+        // SAFETY: the caller vouches for the block, and only one that outgrows its range is
+        // transferred.
+        let resize =
+            |request, by_transfer| unsafe { shards.resize_large(old, request, by_transfer) };
         let attempt = || {
-            if let Some((addr, old_size)) = replaced
-                // SAFETY: the range is the one that the pool granted, and the caller vouches for it.
-                && let Ok(range) = unsafe { self.pool().resize(self.coloured(addr, old_size).range(), coloured(addr % UNIT)) }
-            {
-                return Ok(Served::Resized(range.addr.get() + addr % UNIT));
+            let request = large.request.with_dense(size > old_size && (large.is_dense)());
+            if let Ok(addr) = resize(request, false) {
+                return Ok(Served::Resized(addr));
             }
-            let range = self.pool().allocate(coloured(colour))?;
-            let dirty = range.dirty.saturating_sub(colour).min(size);
-            Ok(Served::New(Block { addr: range.addr.offset(colour), size, dirty }))
+            self.try_large(own, large).map(Served::New).or_else(|error| {
+                let is_worth_it =
+                    size.saturating_add(addr % UNIT) > range_size && old_size >= TRANSFERRED_FROM;
+                match error {
+                    AllocError::OverLimit { .. } if is_worth_it => {
+                        resize(large.request, true).map(Served::Resized).map_err(|_| error)
+                    }
+                    _ => Err(error),
+                }
+            })
         };
-        let served = self.layers.persist(size, attempt, || self.reclaim(own, Victims::All))?;
-        let freed = match (&served, replaced) {
-            (Served::Resized(_), Some((_, old_size))) => self.rounded(old_size),
-            _ => 0,
-        };
-        self.count_directly(own, freed, self.rounded(size));
+        let served = self.retry.persist(size, attempt, || self.reclaim(own, Victims::All))?;
+        let freed = if matches!(served, Served::Resized(_)) { counted(old_size) } else { 0 };
+        self.count_directly(own, freed, counted(size));
         if freed > size {
-            self.layers.wake_waiters();
+            self.retry.wake_waiters();
         }
         Ok(served)
     }
 
+    /// A new block if there is room for one now, for a caller that has another way.
+    pub(crate) fn try_new_large(
+        &self,
+        own: Option<Owned<'_>>,
+        large: LargeRequest<'_>,
+    ) -> Option<Block<Host>> {
+        let block = self.try_large(own, large).ok()?;
+        self.count_directly(own, 0, counted(block.size));
+        Some(block)
+    }
+
     /// # Safety
     ///
-    /// `addr` is a live large block that was asked for with `size`, and is not used again.
-    pub(crate) unsafe fn release_large(&self, own: Option<Owned<'_>>, addr: usize, size: usize) {
-        let block = self.coloured(addr, size);
-        // A waiter that starts just after this check finds the block when it next reclaims.
-        if let Some(own) = own
-            && block.range_size <= POOL_LARGEST
-            && self.layers.waiting_bytes() == 0
-            // SAFETY: the range is the one that the stack granted, and the caller gives it up.
-            && own.with_stash(|stash| unsafe { stash.recent.push(block, &self.layers) }).is_some()
-        {
-            return self.count_recent(own, self.rounded(size), 0);
-        }
-        self.count_directly(own, self.rounded(size), 0);
-        // SAFETY: as above.
-        unsafe { self.layers.release(block.range()) };
-    }
-
+    /// `addr` is a live large block, and is not used again.
     #[inline]
-    fn coloured(&self, addr: usize, size: usize) -> Coloured {
-        Coloured { addr, range_size: self.rounded(size + addr % UNIT) }
-    }
-
-    fn rounded(&self, size: usize) -> usize {
-        // A size that was granted once does not overflow.
-        self.layers.granted_size(size).unwrap_or(size)
+    pub(crate) unsafe fn release_large(&self, own: Option<Owned<'_>>, addr: usize) {
+        let shards = self.shards();
+        let Some(block) = shards.find_large(addr) else { return };
+        let shard = own.map_or(0, |own| own.cache().shard());
+        self.count_directly(own, counted(block.entry.large_size().unwrap_or(0)), 0);
+        let release = |block| {
+            // SAFETY: the caller gives its block up, and so did those of the thread's recent ones.
+            unsafe { shards.release_large(shard, block) };
+            self.retry.wake_waiters();
+        };
+        let most = self.share().recent_bytes();
+        // A waiter that starts just after this check finds the block when it next reclaims.
+        let may_keep =
+            block.entry.range_size() <= most.min(RECENT_LARGEST) && self.retry.waiting_bytes() == 0;
+        let keep = |own| self.with_stash(own, |stash| stash.recent.push(block, most, release));
+        if own.filter(|_| may_keep).and_then(keep).is_none() {
+            release(block);
+        }
     }
 }

@@ -1,10 +1,12 @@
 //! The host heap as a value, with no statics and no thread-locals, so that loom can model it.
 //!
-//! Small blocks go from a thread's [`Cache`] to slabs that all threads share, and slabs and large
-//! blocks come from the stack of layers. Nothing here reads or writes a block.
+//! Small blocks go from a thread's [`Cache`] to slabs that any thread can free into. Slabs and large
+//! blocks come from the shards of the buffer. Nothing here reads or writes a block, except to seal
+//! it for the feature `checked`.
 
 mod bins;
 mod cache;
+mod capacity;
 mod class;
 mod counters;
 mod large;
@@ -12,6 +14,10 @@ mod owners;
 mod page_map;
 mod recent;
 mod reclaim;
+#[cfg(feature = "checked")]
+pub(crate) mod seal;
+mod shards;
+mod share;
 mod slab;
 mod slabs;
 mod small;
@@ -20,67 +26,90 @@ mod spares;
 pub(crate) use cache::{Cache, Owned};
 pub(crate) use class::Class;
 pub(crate) use counters::ClassUse;
-pub(crate) use large::Served;
+pub(crate) use large::{LargeRequest, Served};
 pub(crate) use reclaim::Victims;
 
-use super::geometry::{POOL_BYTES, POOL_LARGEST, UNIT};
-use crate::layer::{Buffered, Limited, Locked, Pool, Retry};
+use super::geometry::{FEWEST_SHARDS, SHARDS_PER_CPU};
+use crate::layer::{Limited, Retry};
 use crate::source::{AllocError, Host, Source};
+use crate::sys::Locked;
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicUsize, const_fn};
+use cache::Stash;
 use core::time::Duration;
 use counters::Counters;
+use crossbeam_utils::CachePadded;
 use owners::Caches;
-use slabs::Slabs;
+use page_map::Entry;
+use shards::{Shard, Shards};
+use share::{Allowance, Share};
+use slabs::{SlabRecords, Slabs};
 
-type Layers<B> = Retry<Pool<Buffered<Limited<B>>>>;
-
-pub(crate) struct Heap<B: Source<Space = Host>> {
-    layers: Layers<B>,
-    slabs: Slabs,
-    caches: Caches,
+/// What is written now and then has lines of its own, since every slow call reads the rest.
+pub(crate) struct Heap<B: Source<Space = Host> + 'static> {
+    retry: Retry<Shards<B>>,
+    slab_records: CachePadded<SlabRecords>,
+    caches: CachePadded<Caches>,
+    allowance: CachePadded<Allowance>,
     counters: Counters,
-    /// Held by the one thief.
-    reclaiming: Locked<()>,
+    /// Taken by the one thief.
+    reclaiming: CachePadded<Locked<()>>,
     /// Slabs are asked for as dense memory once this many bytes are held.
     dense_from: AtomicUsize,
 }
 
 impl<B: Source<Space = Host>> Heap<B> {
     const_fn! {
-        /// `segment_size` is for [`Buffered`], and `others_could_free` for [`Retry`].
+        /// `segment_size` is for each shard's buffer, and `others_could_free` for [`Retry`].
         pub(crate) fn new(
-            backend: Limited<B>,
+            limited: &'static Limited<B>,
             segment_size: fn(usize, usize) -> usize,
             others_could_free: fn() -> bool,
         ) -> Self {
-            let buffered = Buffered::new(backend, UNIT).with_segment_size(segment_size);
-            let pool = Pool::new(buffered, "large blocks", POOL_BYTES).with_largest_block(POOL_LARGEST);
+            let shards = Shards::new(limited, segment_size);
             Self {
-                layers: Retry::new(pool, Duration::ZERO).with_others_could_free(others_could_free),
-                slabs: Slabs::new(),
-                caches: Caches::new(),
+                retry: Retry::new(shards, Duration::ZERO).with_others_could_free(others_could_free),
+                slab_records: CachePadded::new(SlabRecords::new()),
+                caches: CachePadded::new(Caches::new()),
+                allowance: CachePadded::new(Allowance::new()),
                 counters: Counters::new(),
-                reclaiming: Locked::new(()),
+                reclaiming: CachePadded::new(Locked::new(())),
                 dense_from: AtomicUsize::new(usize::MAX),
             }
         }
     }
 
-    pub(crate) fn retry(&self) -> &Layers<B> {
-        &self.layers
+    pub(crate) fn retry(&self) -> &Retry<Shards<B>> {
+        &self.retry
     }
 
-    pub(crate) fn pool(&self) -> &Pool<Buffered<Limited<B>>> {
-        self.layers.inner()
+    pub(crate) fn shards(&self) -> &Shards<B> {
+        self.retry.inner()
     }
 
-    pub(crate) fn buffered(&self) -> &Buffered<Limited<B>> {
-        self.pool().inner()
+    /// The same as `shards`.
+    pub(crate) fn buffered(&self) -> &Shards<B> {
+        self.shards()
     }
 
     pub(crate) fn limited(&self) -> &Limited<B> {
-        self.buffered().inner()
+        self.shards().limited()
+    }
+
+    #[inline]
+    fn slabs(&self) -> Slabs<'_, B> {
+        Slabs::new(&self.slab_records, self.shards())
+    }
+
+    #[inline]
+    fn share(&self) -> Share {
+        self.allowance.share()
+    }
+
+    /// Sizes the heap for the processors that the process has. For the start.
+    pub(crate) fn set_cpus(&self, cpus: usize) {
+        self.shards().set_count((cpus * SHARDS_PER_CPU).max(FEWEST_SHARDS));
+        self.allowance.set_cpus(cpus);
     }
 
     pub(crate) fn set_dense_from(&self, held: usize) {
@@ -94,26 +123,45 @@ impl<B: Source<Space = Host>> Heap<B> {
         self.limited().held().saturating_add(size) > self.dense_from.load(Relaxed)
     }
 
-    /// Records do not come from the buffer, so free memory that it keeps can crowd them out.
-    fn with_room_for_records<T>(
-        &self,
-        add: impl Fn() -> Result<T, AllocError>,
-    ) -> Result<T, AllocError> {
-        let after_giving_back = |bytes| {
-            self.buffered().give_back(bytes);
-            add()
-        };
-        add().or_else(|_| after_giving_back(POOL_BYTES)).or_else(|_| after_giving_back(usize::MAX))
+    /// What the page map has for `addr`: nothing, unless it is in a slab or starts a large block.
+    #[inline(always)]
+    pub(crate) fn entry_at(&self, addr: usize) -> Entry {
+        self.shards().map.get(addr)
+    }
+
+    /// The thread's shard. Threads that have no cache use the first.
+    #[inline]
+    fn shard_of(&self, own: Option<Owned<'_>>) -> Result<&Shard<B>, AllocError> {
+        self.shards().get_or_make(own.map_or(0, |own| own.cache().shard()))
+    }
+
+    /// Runs `work` on the thread's stash, with the bins in repair. `None` while a thief has it.
+    #[inline]
+    fn with_stash<R>(&self, own: Owned<'_>, work: impl FnOnce(&mut Stash) -> R) -> Option<R> {
+        own.with_stash(|stash| {
+            self.set_busy(own.cache(), true);
+            work(stash)
+        })
+    }
+
+    /// For whoever has the cache's claim.
+    #[inline]
+    fn set_busy(&self, cache: &Cache, is_busy: bool) {
+        // ORDERING: Relaxed, twice. The claim orders the writers, and to others it is a hint.
+        if cache.is_busy.load(Relaxed) != is_busy {
+            cache.is_busy.store(is_busy, Relaxed);
+            self.allowance.count(is_busy, self.limited().limit());
+        }
     }
 
     /// Takes every lock, in the order in which the heap nests them.
     pub(crate) fn lock_for_fork(&self) {
         self.reclaiming.lock_for_fork();
-        self.buffered().lock_for_fork();
+        self.shards().lock_for_fork();
     }
 
     pub(crate) fn unlock_after_fork(&self) {
-        self.buffered().unlock_after_fork();
+        self.shards().unlock_after_fork();
         self.reclaiming.unlock_after_fork();
     }
 }

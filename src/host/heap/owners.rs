@@ -12,7 +12,7 @@
 
 use super::Heap;
 use super::bins::BIN_COUNT;
-use super::cache::{Cache, Claimant, Owned};
+use super::cache::{Cache, Claimant, Owned, Stash};
 use crate::host::homes;
 use crate::records::{Arena, IdStack};
 use crate::source::{Host, Source};
@@ -27,6 +27,8 @@ const OWNERS_CHECKED: u32 = 2;
 pub(super) struct Caches {
     records: Arena<Cache>,
     unowned: IdStack,
+    /// Unowned caches whose slots have been freed.
+    bare: IdStack,
     next_checked: AtomicU32,
     /// The process whose thread ids the caches have.
     process: AtomicU32,
@@ -38,6 +40,7 @@ impl Caches {
             Self {
                 records: Arena::new(FIRST_ID),
                 unowned: IdStack::new(),
+                bare: IdStack::new(),
                 next_checked: AtomicU32::new(0),
                 process: AtomicU32::new(0),
             }
@@ -53,6 +56,7 @@ impl Caches {
     fn adopt_abandoned(&self) -> Option<Owned<'_>> {
         let ids = self.records.ids();
         // ORDERING: Acquire pairs with the Release in `enter_process`.
+        // Model: `heap::a_forked_threads_cache_is_not_adopted`.
         if ids.is_empty() || self.process.load(Acquire) != sys::process_id() {
             return None;
         }
@@ -99,22 +103,29 @@ impl<B: Source<Space = Host>> Heap<B> {
     /// A cache for the calling thread, or `None` if there is no memory for one.
     pub(crate) fn attach(&self) -> Option<Owned<'_>> {
         let caches = &self.caches;
-        let cache = match caches.unowned.pop(&caches.records) {
-            Some((_, cache)) => cache,
-            None => match caches.adopt_abandoned() {
-                Some(own) => return Some(own),
-                None => {
-                    let (id, cache) =
-                        self.with_room_for_records(|| caches.records.add(self.limited())).ok()?;
-                    // ORDERING: Relaxed. The store of the id publishes it.
-                    cache.home.store(homes::mask(id), Relaxed);
-                    cache.bins.open();
-                    // ORDERING: Release pairs with the Acquire in `Caches::iter`.
-                    cache.id.store(id, Release);
-                    cache
-                }
-            },
-        };
+        let cache =
+            match [&caches.unowned, &caches.bare].iter().find_map(|it| it.pop(&caches.records)) {
+                Some((_, cache)) => cache,
+                None => match caches.adopt_abandoned() {
+                    Some(own) => return Some(own),
+                    None => {
+                        let (id, cache) = self
+                            .shards()
+                            .with_room_for_records(|| caches.records.add(self.limited()))
+                            .ok()?;
+                        // ORDERING: Relaxed, twice. The store of the id publishes them.
+                        let shard = (id - FIRST_ID) as usize % self.shards().count();
+                        cache.shard.store(shard as u8, Relaxed);
+                        cache.home.store(homes::mask(id), Relaxed);
+                        // SAFETY: no other thread has seen the cache.
+                        unsafe { cache.bins.close() };
+                        // ORDERING: Release pairs with the Acquire in `Caches::iter`.
+                        // Model: `heap::reclaim_against_a_new_cache`.
+                        cache.id.store(id, Release);
+                        cache
+                    }
+                },
+            };
         set_owner(cache, sys::kernel_thread_id());
         // SAFETY: the stack or the arena gave the cache to this thread alone.
         Some(unsafe { Owned::new(cache) })
@@ -135,12 +146,27 @@ impl<B: Source<Space = Host>> Heap<B> {
     }
 
     pub(super) fn empty_own(&self, own: Owned<'_>) {
-        own.with_stash(|stash| {
-            (0..BIN_COUNT).for_each(|bin| self.flush(own, stash, bin, usize::MAX));
-            self.empty_stash(stash);
-            // ORDERING: Relaxed. A hint.
-            own.0.has_stash.store(false, Relaxed);
-        });
+        own.with_stash(|stash| self.empty_own_claimed(own, stash));
+    }
+
+    fn empty_own_claimed(&self, own: Owned<'_>, stash: &mut Stash) {
+        (0..BIN_COUNT).for_each(|bin| self.flush(own, stash, bin, usize::MAX));
+        self.empty_stash(own.0, stash);
+        self.set_busy(own.0, false);
+    }
+
+    /// Frees the slots of the caches that no thread has, which are most of their records.
+    pub(super) fn strip_unowned(&self) {
+        let caches = &self.caches;
+        while let Some((id, cache)) = caches.unowned.pop(&caches.records) {
+            // SAFETY: the stack gave the cache to this thread alone, until it is pushed again.
+            let own = unsafe { Owned::new(cache) };
+            own.with_stash(|stash| {
+                self.empty_own_claimed(own, stash);
+                self.free_slots(own, stash);
+            });
+            caches.bare.push(id, cache);
+        }
     }
 
     /// Says that thread ids are now those of this process: at the start, and in a forked child,

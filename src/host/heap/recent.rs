@@ -1,83 +1,67 @@
 //! The last large blocks that a thread freed. A thread that wants the same sizes again and again,
-//! as for I/O buffers, then writes to nothing that other threads share.
+//! as for I/O buffers, then takes no lock.
 
-use super::Layers;
-use crate::host::geometry::{RECENT_BLOCKS, RECENT_BYTES, UNIT};
-use crate::source::{Addr, Block, Host, Source};
+use super::page_map::Entry;
+use super::shards::Ranged;
+use crate::host::geometry::RECENT_BLOCKS;
 
-/// A block's address, colour included, and the size of the range that it lies in.
 #[derive(Clone, Copy)]
-pub(super) struct Coloured {
-    pub(super) addr: usize,
-    pub(super) range_size: usize,
-}
-
-impl Coloured {
-    pub(super) fn range(self) -> Block<Host> {
-        Block::new(Addr::new(self.addr - self.addr % UNIT), self.range_size)
-    }
+struct Kept {
+    block: Ranged,
+    range_size: usize,
 }
 
 pub(super) struct Recent {
     /// The newest is last.
-    blocks: [Coloured; RECENT_BLOCKS],
+    blocks: [Kept; RECENT_BLOCKS],
     count: usize,
     bytes: usize,
 }
 
 impl Recent {
     pub(super) const fn new() -> Self {
-        Self { blocks: [Coloured { addr: 0, range_size: 0 }; RECENT_BLOCKS], count: 0, bytes: 0 }
+        let none = Kept { block: Ranged { addr: 0, entry: Entry::NONE }, range_size: 0 };
+        Self { blocks: [none; RECENT_BLOCKS], count: 0, bytes: 0 }
     }
 
     pub(super) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Takes the newest block that `fits`.
+    /// Takes the newest block whose address and range's size pass `fits`.
     #[inline]
-    pub(super) fn take(&mut self, fits: impl Fn(Coloured) -> bool) -> Option<Coloured> {
-        let index = self.blocks[..self.count].iter().rposition(|&block| fits(block))?;
+    pub(super) fn take(&mut self, fits: impl Fn(usize, usize) -> bool) -> Option<Ranged> {
+        let kept = &self.blocks[..self.count];
+        let index = kept.iter().rposition(|kept| fits(kept.block.addr, kept.range_size))?;
         Some(self.remove(index))
     }
 
-    /// # Safety
-    ///
-    /// The block's range is a live block of `layers`, of at most `RECENT_BYTES`, which the caller
-    /// gives up.
+    /// Adds a block of at most `most` bytes. The oldest go to `release` until all fit in that.
     #[inline]
-    pub(super) unsafe fn push<B: Source<Space = Host>>(
-        &mut self,
-        block: Coloured,
-        layers: &Layers<B>,
-    ) {
-        while self.count == RECENT_BLOCKS || self.bytes + block.range_size > RECENT_BYTES {
-            self.release_oldest(layers);
+    pub(super) fn push(&mut self, block: Ranged, most: usize, mut release: impl FnMut(Ranged)) {
+        let range_size = block.entry.range_size();
+        while self.count == RECENT_BLOCKS || (self.count != 0 && self.bytes + range_size > most) {
+            release(self.remove(0));
         }
-        self.blocks[self.count] = block;
+        self.blocks[self.count] = Kept { block, range_size };
         self.count += 1;
-        self.bytes += block.range_size;
+        self.bytes += range_size;
     }
 
-    pub(super) fn release_all<B: Source<Space = Host>>(&mut self, layers: &Layers<B>) {
+    pub(super) fn release_all(&mut self, mut release: impl FnMut(Ranged)) {
         while self.count != 0 {
-            self.release_oldest(layers);
+            release(self.remove(self.count - 1));
         }
     }
 
-    fn release_oldest<B: Source<Space = Host>>(&mut self, layers: &Layers<B>) {
-        // SAFETY: `push` was given the range, and it has just left the list.
-        unsafe { layers.release(self.remove(0).range()) };
-    }
-
     #[inline]
-    fn remove(&mut self, index: usize) -> Coloured {
-        let block = self.blocks[index];
+    fn remove(&mut self, index: usize) -> Ranged {
+        let kept = self.blocks[index];
         self.count -= 1;
         if index != self.count {
             self.blocks.copy_within(index + 1..=self.count, index);
         }
-        self.bytes -= block.range_size;
-        block
+        self.bytes -= kept.range_size;
+        kept.block
     }
 }

@@ -9,7 +9,6 @@ use super::Heap;
 use super::bins::{BIN_COUNT, class_of};
 use super::cache::{Cache, Claimant, Owned, Stash};
 use crate::source::{Host, Source};
-use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::heavy_fence;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,7 +19,7 @@ pub(crate) enum Victims {
 }
 
 impl<B: Source<Space = Host>> Heap<B> {
-    /// Moves the contents of threads' caches, and of the pool, into the slabs and the buffer.
+    /// Moves the contents of threads' caches into the slabs and the shards.
     pub(crate) fn reclaim(&self, own: Option<Owned<'_>>, victims: Victims) {
         if let (Some(own), Victims::All) = (own, victims) {
             self.empty_own(own);
@@ -32,13 +31,13 @@ impl<B: Source<Space = Host>> Heap<B> {
             let is_due: [bool; BIN_COUNT] = core::array::from_fn(|bin| {
                 victims == Victims::All || cache.bins.has_been_idle(bin)
             });
-            let prey =
+            let due_bins =
                 || (0..BIN_COUNT).filter(|&bin| is_due[bin] && !cache.bins.filled(bin).is_empty());
             let is_all_due = is_due.iter().all(|&is_due| is_due);
-            if (if is_all_due { cache.keeps_anything() } else { prey().next().is_some() })
+            if (if is_all_due { cache.keeps_anything() } else { due_bins().next().is_some() })
                 && cache.try_claim(Claimant::Thief)
             {
-                for bin in prey() {
+                for bin in due_bins() {
                     cache.bins.freeze(bin);
                     any_frozen |= !is_own(cache);
                 }
@@ -52,8 +51,13 @@ impl<B: Source<Space = Host>> Heap<B> {
                     .finish_claim(|stash| self.empty_claimed(cache, stash, fenced || is_own(cache)))
             };
         }
+        // Under the lock, so that no thief has the claim of one.
+        self.strip_unowned();
         drop(only_thief);
-        self.pool().flush();
+        self.allowance.divide(self.limited().limit());
+        if victims == Victims::Idle {
+            self.slabs().forget_shortage();
+        }
     }
 
     /// # Safety
@@ -66,22 +70,22 @@ impl<B: Source<Space = Host>> Heap<B> {
             // SAFETY: the stolen slots are ours, and their blocks are free and of this class. A
             // slab that empties is ours to dispose of.
             unsafe {
-                let block = |index| cache.bins.read(slots.start + index);
-                let mut emptied = |start, order| stash.spares.push(start, order, &self.layers);
-                self.slabs.give(class_of(bin), slots.len(), block, &mut emptied);
+                let mut emptied = |start, order| self.keep_spare(stash, start, order);
+                self.slabs().give(
+                    class_of(bin),
+                    slots.len(),
+                    cache.bins.reader(slots.start),
+                    &mut emptied,
+                );
             }
         }
-        self.empty_stash(stash);
-        // ORDERING: Relaxed. A hint.
-        cache.has_stash.store(false, Relaxed);
+        self.empty_stash(cache, stash);
+        self.set_busy(cache, false);
     }
 
     /// Releases the thread's empty slabs and large blocks. Its bins stay, so this is cheap.
     pub(crate) fn release_own_pages(&self, own: Owned<'_>) {
-        own.with_stash(|stash| {
-            stash.spares.release_all(&self.layers);
-            stash.recent.release_all(&self.layers);
-        });
+        own.with_stash(|stash| self.release_pages(own.0, stash));
     }
 
     /// Whether any thread keeps blocks or slabs.
@@ -92,6 +96,6 @@ impl<B: Source<Space = Host>> Heap<B> {
     /// Reclaims everything, purges it, and returns the bytes that went back to the backend.
     pub(crate) fn trim(&self, own: Option<Owned<'_>>) -> usize {
         self.reclaim(own, Victims::All);
-        self.layers.trim()
+        self.retry.trim()
     }
 }

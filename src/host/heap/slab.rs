@@ -15,11 +15,11 @@
 //! Lock-free. A lessee that stalls hides one slab and stops nobody.
 
 use super::Class;
-use crate::host::geometry::{BITMAP_WORDS, CLASSES, SHARDS, UNIT};
+use crate::host::geometry::{BITMAP_WORDS, CLASSES};
 use crate::records::Linked;
 use crate::sys::Zeroable;
 use crate::sys::sync::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use crate::sys::sync::{AtomicU32, AtomicU64, AtomicUsize};
+use crate::sys::sync::{AtomicU32, AtomicU64};
 
 const OUT: u32 = 0xFFFF;
 const LEASED: u32 = 1 << 16;
@@ -31,7 +31,7 @@ pub(super) struct Slab {
     state: AtomicU32,
     link: AtomicU32,
     /// A packed [`Place`].
-    place: AtomicUsize,
+    place: AtomicU64,
     free: [AtomicU64; BITMAP_WORDS],
 }
 
@@ -52,13 +52,13 @@ pub(super) struct Place {
     pub(super) shard: usize,
 }
 
-const _: () = assert!(CLASSES.len() * SHARDS <= UNIT);
-
 /// What a change of state obliges its maker to do.
 #[must_use]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Duty {
     None,
+    /// It has free blocks, but too few to be listed unless the heap is short of memory.
+    ListIfShort,
     /// Push the record on a stack of its class.
     List,
     /// Dispose of the memory. The record is on a stack, and whoever pops it will reuse it.
@@ -83,13 +83,18 @@ impl Slab {
     pub(super) fn place(&self) -> Place {
         // ORDERING: Relaxed. Only the shard changes in a slab's life, and any shard will do.
         let packed = self.place.load(Relaxed);
-        Place { start: packed & !(UNIT - 1), class: packed % UNIT / SHARDS, shard: packed % SHARDS }
+        Place {
+            start: (packed >> 16) as usize,
+            class: usize::from(packed as u8),
+            shard: usize::from((packed >> 8) as u8),
+        }
     }
 
     /// For the lessee.
     pub(super) fn set_place(&self, place: Place) {
         // ORDERING: Relaxed. See `place`.
-        self.place.store(place.start + place.class * SHARDS + place.shard, Relaxed);
+        self.place
+            .store((place.start as u64) << 16 | (place.shard << 8 | place.class) as u64, Relaxed);
     }
 
     /// The blocks that are in use or in a thread's cache. For reports.
@@ -107,7 +112,7 @@ impl Slab {
         let taken = lowest_bits(free, most);
         if taken != 0 {
             // ORDERING: Acquire pairs with the Release in `give`, so the last user's writes to a
-            // block come before the next user's.
+            // block come before the next user's. Model: `heap::remote_free_against_refill`.
             self.free[word].fetch_and(!taken, Acquire);
         }
         taken
@@ -140,10 +145,12 @@ impl Slab {
                 (0, out) if out <= u32::from(class.blocks - class.listed_at) => {
                     (changed | LISTED, Duty::List)
                 }
+                (0, out) if out < class.blocks.into() => (changed, Duty::ListIfShort),
                 _ => (changed, Duty::None),
             };
             // ORDERING: AcqRel pairs with itself and with the Acquires below. Whoever empties,
             // lists or next leases the slab comes after every earlier giver and lessee.
+            // Models: `heap::two_frees_empty_a_slab`, `heap::last_free_against_*`.
             match self.state.compare_exchange_weak(state, next, AcqRel, Relaxed) {
                 Ok(_) => return duty,
                 Err(now) => state = now,
@@ -174,7 +181,7 @@ impl Slab {
         let blocks = u32::from(CLASSES[self.place().class].blocks);
         let listed = |state: u32| (1..blocks).contains(&state).then_some(state | LISTED);
         // ORDERING: Acquire pairs with the AcqRel in `change_state`, so the caller reads the place
-        // of the slab that it did list.
+        // of the slab that it did list. Model: `heap::nearly_full_slab_against_a_reused_record`.
         self.state.fetch_update(Acquire, Relaxed, listed).is_ok()
     }
 }

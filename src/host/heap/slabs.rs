@@ -4,13 +4,17 @@
 //!
 //! Lock-free.
 
-use super::page_map::PageMap;
+use super::page_map::Entry;
+use super::shards::{Shard, Shards, SlabLists};
 use super::slab::{Duty, Place, Slab};
-use crate::host::geometry::{CLASS_COUNT, CLASSES, FIRST_SLAB_RECORDS, SHARDS, UNIT};
-use crate::records::{Arena, Id, IdStack};
-use crate::source::{AllocError, Source};
-use crate::sys::sync::{array_of, const_fn};
-use crossbeam_utils::CachePadded;
+use crate::host::geometry::{CLASS_COUNT, CLASSES, FIRST_SLAB_RECORDS, SLAB_RECORD_RUN, UNIT};
+use crate::records::{Arena, Id};
+use crate::source::{AllocError, Host, Source};
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicU8, const_fn, heavy_fence, light_fence};
+
+/// For how many of the purging thread's rounds a shortage is remembered.
+const SHORTAGE_ROUNDS: u8 = 4;
 
 /// A slab that the caller leases.
 #[derive(Clone, Copy)]
@@ -25,103 +29,137 @@ impl Leased<'_> {
     }
 }
 
-struct Shard {
-    /// By class: slabs with free blocks, and slabs that have died since they were listed.
-    listed: [IdStack; CLASS_COUNT],
-    unused_records: IdStack,
-}
-
-pub(super) struct Slabs {
+pub(super) struct SlabRecords {
     records: Arena<Slab>,
-    map: PageMap,
-    shards: [CachePadded<Shard>; SHARDS],
+    /// Not zero while the heap has lately been short of memory. A slab is then listed for a single
+    /// free block.
+    // ORDERING: Relaxed throughout, with the fences of `list_nearly_full`.
+    shortage: AtomicU8,
 }
 
-/// Every shard, starting with `own`.
-fn shards_from(own: usize) -> impl Iterator<Item = usize> {
-    (0..SHARDS).map(move |step| (own + step) % SHARDS)
-}
-
-impl Slabs {
+impl SlabRecords {
     const_fn! {
         pub(super) fn new() -> Self {
-            Self {
-                records: Arena::new(FIRST_SLAB_RECORDS),
-                map: PageMap::new(),
-                shards: array_of!(CachePadded::new(Shard {
-                    listed: array_of!(IdStack::new()),
-                    unused_records: IdStack::new(),
-                })),
-            }
+            Self { records: Arena::new(FIRST_SLAB_RECORDS), shortage: AtomicU8::new(0) }
         }
+    }
+}
+
+/// The records, together with the shards that have their lists and their page map.
+pub(super) struct Slabs<'a, B: Source + 'static> {
+    records: &'a Arena<Slab>,
+    shortage: &'a AtomicU8,
+    shards: &'a Shards<B>,
+}
+
+impl<'a, B: Source<Space = Host>> Slabs<'a, B> {
+    #[inline(always)]
+    pub(super) fn new(records: &'a SlabRecords, shards: &'a Shards<B>) -> Self {
+        Self { records: &records.records, shortage: &records.shortage, shards }
     }
 
     /// The slab that a cache has kept as `id`, if that is not zero.
-    pub(super) fn kept(&self, id: Id) -> Option<Leased<'_>> {
-        self.records.get(id).map(|slab| Leased { id, slab })
+    #[inline]
+    pub(super) fn kept(&self, id: Id) -> Option<Leased<'a>> {
+        self.records.get(Some(id).filter(|&id| id != 0)?).map(|slab| Leased { id, slab })
     }
 
-    /// Leases a slab from the list of the shard `own`.
+    /// Leases a slab from a shard's list.
     #[inline]
-    pub(super) fn lease_listed(&self, class: usize, own: usize) -> Option<Leased<'_>> {
-        let shard = &self.shards[own];
+    pub(super) fn lease_listed(&self, class: usize, shard: &Shard<B>) -> Option<Leased<'a>> {
         loop {
-            let (id, slab) = shard.listed[class].pop(&self.records)?;
+            let (id, slab) = shard.slabs.listed[class].pop(self.records)?;
             if slab.lease() {
                 debug_assert_eq!(slab.place().class, class);
                 return Some(Leased { id, slab });
             }
-            shard.unused_records.push(id, slab);
+            shard.slabs.unused_records.push(id, slab);
         }
     }
 
     /// Leases a slab from another shard's list, and makes `own` its shard.
-    pub(super) fn lease_foreign(&self, class: usize, own: usize) -> Option<Leased<'_>> {
-        let leased = shards_from(own).skip(1).find_map(|shard| self.lease_listed(class, shard))?;
-        leased.slab.set_place(Place { shard: own, ..leased.slab.place() });
+    pub(super) fn lease_foreign(&self, class: usize, own: &Shard<B>) -> Option<Leased<'a>> {
+        let leased = self.shards.others(own).find_map(|shard| self.lease_listed(class, shard))?;
+        leased.slab.set_place(Place { shard: own.number(), ..leased.slab.place() });
         Some(leased)
     }
 
-    /// Makes a slab of the memory at `start`, which has the size and alignment for `class`.
+    /// Makes a slab of the memory at `start`, which the shards gave for one of `class`.
+    #[inline]
     pub(super) fn lease_new(
         &self,
         start: usize,
         class: usize,
-        shard: usize,
-        source: &impl Source,
-    ) -> Result<Leased<'_>, AllocError> {
-        let (id, slab) = self.unused_record(shard, source)?;
-        if let Err(error) = self.map.set(start..start + (UNIT << CLASSES[class].order), id, source)
-        {
-            self.shards[shard].unused_records.push(id, slab);
-            return Err(error);
-        }
-        slab.start(Place { start, class, shard });
+        own: &Shard<B>,
+    ) -> Result<Leased<'a>, AllocError> {
+        let reused = own.slabs.unused_records.pop(self.records);
+        let (id, slab) = reused.map_or_else(|| self.find_record(own), Ok)?;
+        let map = &self.shards.map;
+        map.fill(
+            start,
+            UNIT << CLASSES[class].order,
+            Entry::slab(map.get(start).shard(), class, id),
+        );
+        slab.start(Place { start, class, shard: own.number() });
         Ok(Leased { id, slab })
     }
 
-    fn unused_record(&self, own: usize, source: &impl Source) -> Result<(Id, &Slab), AllocError> {
-        let reuse = || {
-            shards_from(own).find_map(|shard| self.shards[shard].unused_records.pop(&self.records))
+    /// A record for a shard that has no unused one. They come in runs, so that this is rare and the
+    /// records of different threads lie apart.
+    #[inline(never)]
+    fn find_record(&self, own: &Shard<B>) -> Result<(Id, &'a Slab), AllocError> {
+        let unused = &own.slabs.unused_records;
+        let take_from = |lists: &SlabLists| {
+            let mut run =
+                (0..SLAB_RECORD_RUN).map_while(|_| lists.unused_records.pop(self.records));
+            let first = run.next()?;
+            run.for_each(|(id, slab)| unused.push(id, slab));
+            Some(first)
         };
-        let reuse_dead = || {
-            // The arena doubles unless the walk finds many, so every walk is paid for.
-            let found = self.records.is_full().then(|| self.unlist_dead())?;
-            (found >= self.records.ids().len() / 8).then(reuse)?
+        let own_dead = || {
+            for listed in &own.slabs.listed {
+                while let Some((id, slab)) = listed.pop_if(self.records, Slab::is_dead) {
+                    // The test may have seen the record in an earlier life.
+                    if slab.is_dead() { unused } else { listed }.push(id, slab);
+                }
+            }
+            unused.pop(self.records)
         };
-        let add = || self.records.add(source).or_else(|error| reuse().ok_or(error));
-        reuse().or_else(reuse_dead).map_or_else(add, Ok)
+        let any_unused = || {
+            unused
+                .pop(self.records)
+                .or_else(|| self.shards.others(own).find_map(|other| take_from(&other.slabs)))
+        };
+        // Only when the arena would double is it worth taking records from other shards. It doubles
+        // unless the walk finds many, so every walk is paid for.
+        let before_doubling = || {
+            self.records.is_full().then_some(())?;
+            any_unused().or_else(|| {
+                (self.unlist_dead() >= self.records.ids().len() / 8).then(any_unused)?
+            })
+        };
+        if let Some(found) = own_dead().or_else(before_doubling) {
+            return Ok(found);
+        }
+        let run = match self.records.add_run(SLAB_RECORD_RUN, self.shards.limited()) {
+            Ok(run) => run,
+            Err(error) => return any_unused().ok_or(error),
+        };
+        let mut run = run.filter_map(|id| Some((id, self.records.get(id)?)));
+        let first = run.next().ok_or(AllocError::Unsupported)?;
+        run.rev().for_each(|(id, slab)| unused.push(id, slab));
+        Ok(first)
     }
 
     /// Frees the records of dead slabs from lists that nobody pops, and returns how many.
     fn unlist_dead(&self) -> usize {
         let mut found = 0;
-        for shard in &self.shards {
-            for listed in &shard.listed {
-                for (id, slab) in listed.drain(&self.records) {
+        for lists in self.shards.iter().map(|shard| &shard.slabs) {
+            for listed in &lists.listed {
+                for (id, slab) in listed.drain(self.records) {
                     let is_dead = slab.is_dead();
                     found += usize::from(is_dead);
-                    if is_dead { &shard.unused_records } else { listed }.push(id, slab);
+                    if is_dead { &lists.unused_records } else { listed }.push(id, slab);
                 }
             }
         }
@@ -129,11 +167,12 @@ impl Slabs {
     }
 
     /// Takes up to `most` blocks in order of address, and passes each run of neighbours to `found`
-    /// as its start and length. The slab stays leased if `keep` is set and it had enough. Returns how many it took, and the slab if so.
+    /// as its start and length. The slab stays leased if `keep` is set and it had enough. Returns
+    /// how many it took, and the slab if so.
     ///
     /// A slab that turns out to be empty, as when `most` is zero, goes to `emptied`.
     #[inline]
-    pub(super) fn take<'a>(
+    pub(super) fn take(
         &self,
         leased: Leased<'a>,
         most: usize,
@@ -203,13 +242,13 @@ impl Slabs {
     }
 
     #[inline(always)]
-    fn slab_at(&self, addr: usize) -> Option<(Id, &Slab)> {
-        let id = self.map.get(addr)?;
+    fn slab_at(&self, addr: usize) -> Option<(Id, &'a Slab)> {
+        let id = self.shards.map.get(addr).rest() as Id;
         Some((id, self.records.get(id)?))
     }
 
     /// `place` was read before the change of state, since a dead slab's record may be reused.
-    #[inline]
+    #[inline(always)]
     fn discharge(
         &self,
         duty: Duty,
@@ -218,25 +257,46 @@ impl Slabs {
         place: Place,
         emptied: &mut impl FnMut(usize, usize),
     ) {
-        let shard = &self.shards[place.shard];
+        let lists = || self.shards.get(place.shard).map(|shard| &shard.slabs);
         match duty {
             Duty::None => return,
-            Duty::List => return shard.listed[place.class].push(id, slab),
+            Duty::ListIfShort => {
+                // ORDERING: pairs with the heavy fence in `list_nearly_full`.
+                light_fence();
+                if self.shortage.load(Relaxed) != 0 {
+                    self.list_if_any_free(id, slab);
+                }
+                return;
+            }
+            Duty::List => return lists().map_or((), |it| it.listed[place.class].push(id, slab)),
             Duty::FreeMemory => {}
-            Duty::FreeMemoryAndRecord => shard.unused_records.push(id, slab),
+            Duty::FreeMemoryAndRecord => lists().map_or((), |it| it.unused_records.push(id, slab)),
         }
         emptied(place.start, CLASSES[place.class].order.into());
     }
 
-    /// Lists the slabs of `class` that have too few free blocks to be listed otherwise. It looks
-    /// at every slab, so it is the last resort before a wait.
-    pub(super) fn list_nearly_full(&self, class: usize) {
-        for (id, slab) in self.records.iter() {
-            if slab.place().class == class && slab.list_if_any_free() {
-                let place = slab.place();
-                self.shards[place.shard].listed[place.class].push(id, slab);
-            }
+    #[cold]
+    fn list_if_any_free(&self, id: Id, slab: &Slab) {
+        if slab.list_if_any_free() {
+            let place = slab.place();
+            self.shards.get(place.shard).inspect(|it| it.slabs.listed[place.class].push(id, slab));
         }
+    }
+
+    /// Has every slab with a free block listed, now and while the shortage lasts. Only the first
+    /// call of a shortage looks at every slab. After that, whoever frees a block lists its slab.
+    pub(super) fn list_nearly_full(&self) {
+        if self.shortage.swap(SHORTAGE_ROUNDS, Relaxed) == 0 {
+            // ORDERING: pairs with the light fence in `discharge`: the giver sees the shortage, or
+            // the walk sees its block. Model: `heap::a_nearly_full_slab_is_found_at_the_limit`.
+            heavy_fence();
+            self.records.iter().for_each(|(id, slab)| self.list_if_any_free(id, slab));
+        }
+    }
+
+    /// Counts a round of the purging thread towards the end of a shortage.
+    pub(super) fn forget_shortage(&self) {
+        let _ = self.shortage.fetch_update(Relaxed, Relaxed, |rounds| rounds.checked_sub(1));
     }
 
     /// By class: the slabs, and the blocks that are out of them.

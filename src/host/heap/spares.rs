@@ -1,89 +1,104 @@
-//! Empty slabs that a thread keeps, so that it seldom takes the lock of the buffer.
+//! Empty slabs that a thread keeps, so that it seldom takes the lock of a shard.
 
-use super::Layers;
-use crate::host::geometry::{ORDERS, SPARE_BYTES, UNIT, slab_align};
-use crate::source::{AllocError, Host, Request, Source};
+use crate::host::geometry::{ORDERS, SPARE_BYTES, UNIT};
+use core::ops::Range;
 
+/// The most spares of order zero. Each higher order has half as many.
 const MOST: usize = SPARE_BYTES / UNIT;
 
 pub(super) struct Spares {
-    /// By order. The newest is last, and is the likeliest to be in the processor's cache.
-    starts: [[usize; MOST]; ORDERS],
+    /// One order after another. The newest is last, and the likeliest to be in the processor's cache.
+    starts: [usize; 2 * MOST],
     counts: [usize; ORDERS],
-    /// How many slabs the last visit to the buffer asked for. It doubles, so that a thread which
-    /// allocates little takes little.
+    bytes: usize,
+    /// How many slabs the last visit to a shard asked for.
     last_batch: [usize; ORDERS],
 }
 
-pub(super) fn slab_request(order: usize, dense: bool) -> Request {
-    Request::new(UNIT << order).with_align(slab_align(order)).with_dense(dense)
+fn first_of(order: usize) -> usize {
+    2 * MOST - ((2 * MOST) >> order)
+}
+
+/// How many slabs of an order fit in `bytes`.
+fn room(order: usize, bytes: usize) -> usize {
+    (bytes.min(SPARE_BYTES) / UNIT) >> order
 }
 
 impl Spares {
     pub(super) const fn new() -> Self {
-        Self { starts: [[0; MOST]; ORDERS], counts: [0; ORDERS], last_batch: [0; ORDERS] }
+        Self { starts: [0; 2 * MOST], counts: [0; ORDERS], bytes: 0, last_batch: [0; ORDERS] }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub(super) fn pop(&mut self, order: usize) -> Option<usize> {
         self.counts[order] = self.counts[order].checked_sub(1)?;
-        Some(self.starts[order][self.counts[order]])
+        self.bytes -= UNIT << order;
+        Some(self.starts[first_of(order) + self.counts[order]])
     }
 
-    /// Gets a run of slabs when there is none of this order, and returns the first.
-    pub(super) fn restock<B: Source<Space = Host>>(
-        &mut self,
-        order: usize,
-        dense: bool,
-        layers: &Layers<B>,
-    ) -> Result<usize, AllocError> {
-        let batch = (2 * self.last_batch[order]).min((MOST / 2) >> order).max(1);
-        self.last_batch[order] = batch;
-        let run = layers.inner().inner().allocate_run(slab_request(order, dense), batch)?;
+    /// How many slabs to ask for, with `most_bytes` of room. It doubles, so that a thread which
+    /// allocates little takes little.
+    pub(super) fn next_batch(&mut self, order: usize, most_bytes: usize) -> usize {
+        self.last_batch[order] =
+            (2 * self.last_batch[order]).min(room(order, most_bytes) / 2).max(1);
+        self.last_batch[order]
+    }
+
+    /// Keeps all but the first of a batch, when there is no spare of this order.
+    pub(super) fn keep_rest(&mut self, order: usize, run: Range<usize>) {
         let size = UNIT << order;
-        self.counts[order] = run.size / size - 1;
-        for (index, start) in self.starts[order][..self.counts[order]].iter_mut().enumerate() {
-            *start = run.addr.get() + run.size - (index + 1) * size;
+        self.counts[order] = run.len() / size - 1;
+        self.bytes += run.len() - size;
+        for (index, start) in
+            self.starts[first_of(order)..][..self.counts[order]].iter_mut().enumerate()
+        {
+            *start = run.end - (index + 1) * size;
         }
-        Ok(run.addr.get())
     }
 
-    /// # Safety
-    ///
-    /// `start` is an empty slab of this order from `layers`, which the caller gives up.
-    pub(super) unsafe fn push<B: Source<Space = Host>>(
+    /// Adds a slab. If its order has no room left in `most_bytes`, the older half go to `release`.
+    #[inline]
+    pub(super) fn push(
         &mut self,
         start: usize,
         order: usize,
-        layers: &Layers<B>,
+        most_bytes: usize,
+        mut release: impl FnMut(&mut [usize], usize),
     ) {
-        if self.counts[order] == MOST >> order {
-            self.release_oldest(order, self.counts[order].div_ceil(2), layers);
+        let (most, count) = (room(order, most_bytes), self.counts[order]);
+        if count >= most && count != 0 {
+            self.release_oldest(order, count - most / 2, &mut release);
         }
-        self.starts[order][self.counts[order]] = start;
+        if most == 0 {
+            return release(&mut [start], order);
+        }
+        self.starts[first_of(order) + self.counts[order]] = start;
         self.counts[order] += 1;
+        self.bytes += UNIT << order;
     }
 
-    pub(super) fn release_all<B: Source<Space = Host>>(&mut self, layers: &Layers<B>) {
+    pub(super) fn release_all(&mut self, mut release: impl FnMut(&mut [usize], usize)) {
         for order in 0..ORDERS {
             self.last_batch[order] = 0;
             if self.counts[order] != 0 {
-                self.release_oldest(order, self.counts[order], layers);
+                self.release_oldest(order, self.counts[order], &mut release);
             }
         }
     }
 
-    fn release_oldest<B: Source<Space = Host>>(
+    fn release_oldest(
         &mut self,
         order: usize,
         count: usize,
-        layers: &Layers<B>,
+        release: &mut impl FnMut(&mut [usize], usize),
     ) {
-        let starts = &mut self.starts[order][..self.counts[order]];
-        // SAFETY: every spare is an unused block of this size from the buffer, and these leave
-        // the list just below.
-        unsafe { layers.inner().inner().release_all(&mut starts[..count], UNIT << order) };
+        let starts = &mut self.starts[first_of(order)..][..self.counts[order]];
+        release(&mut starts[..count], order);
         starts.copy_within(count.., 0);
         self.counts[order] -= count;
-        layers.wake_waiters();
+        self.bytes -= count * (UNIT << order);
     }
 }

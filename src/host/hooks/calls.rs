@@ -36,7 +36,6 @@ pub(crate) unsafe trait Calls {
     /// # Safety
     ///
     /// As for `resize`.
-    #[allow(dead_code, reason = "only the features' hooks need it")]
     unsafe fn resize_by_copy(block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
         // SAFETY: as the caller promises. The blocks are distinct, both have the bytes that are
         // copied, and the old one is given up.

@@ -12,8 +12,8 @@ use super::plan::DivisionPlan;
 use super::ranges::{FreeRanges, Offer};
 use super::segment::Segment;
 use super::tree::NodeId;
-use crate::records::{free_table, grow_table};
-use crate::source::{AllocError, Source};
+use crate::records::{free_table, move_table};
+use crate::source::Source;
 use crate::sys::Table;
 use core::mem;
 use core::ops::Range;
@@ -30,6 +30,8 @@ pub(super) struct Book {
     pub(super) reserved: usize,
     pub(super) committed: usize,
     pub(super) in_use: usize,
+    /// A stretch that is being made dense outside the lock, which no sweep may purge meanwhile.
+    pub(super) collapsing: Option<Range<usize>>,
 }
 
 fn offer_of(segment: &Segment, span: &Range<usize>) -> Offer {
@@ -51,24 +53,42 @@ impl Book {
             reserved: 0,
             committed: 0,
             in_use: 0,
+            collapsing: None,
         }
     }
 
-    /// Makes room for `pieces` more pieces and one more segment.
+    /// How many segments and free ranges there can be with `pieces` more pieces and one more segment.
+    pub(super) fn needs(&self, pieces: usize) -> [usize; 2] {
+        let segments = self.segment_count + self.absent + 1;
+        // One more for the span that a sweep has out.
+        [segments, self.pieces + pieces + segments + 1]
+    }
+
+    pub(super) fn has_room_for_segments(&self, count: usize) -> bool {
+        count <= self.segments.len()
+    }
+
+    /// Moves to a larger table of segments, and returns the one left over.
+    pub(super) fn move_segments_to(&mut self, larger: Table<Segment>) -> Table<Segment> {
+        move_table(&mut self.segments, self.segment_count, larger)
+    }
+
+    /// Makes room for `pieces` more pieces and one more segment, without letting go of the lock.
+    #[cfg(feature = "cuda")]
     pub(super) fn make_room(
         &mut self,
         pieces: usize,
         source: &impl Source,
-    ) -> Result<(), AllocError> {
-        let segments = self.segment_count + self.absent + 1;
-        grow_table(&mut self.segments, self.segment_count, segments, source)?;
-        // One more for the span that a sweep has out.
-        self.ranges.make_room(self.pieces + pieces + segments + 1, source)
-    }
-
-    /// Frees the room that a past peak of pieces has left.
-    pub(super) fn shrink(&mut self, source: &impl Source) {
-        self.ranges.shrink_to(self.pieces + self.segment_count + self.absent + 2, source);
+    ) -> Result<(), crate::source::AllocError> {
+        use crate::records::new_roomy_table;
+        let [segments, ranges] = self.needs(pieces);
+        if !self.has_room_for_segments(segments) {
+            free_table(self.move_segments_to(new_roomy_table(segments, source)?), source);
+        }
+        if !self.ranges.has_room_for(ranges) {
+            free_table(self.ranges.move_to(new_roomy_table(ranges + 1, source)?), source);
+        }
+        Ok(())
     }
 
     /// Forgets everything, and frees the records.
@@ -204,20 +224,21 @@ impl Book {
         }
     }
 
-    /// Offers the room behind growing blocks to every request. Returns whether there was any.
-    pub(super) fn end_exclusive_use(&mut self) -> bool {
-        let mut opened = false;
-        for segment in self.segments[..self.segment_count].iter_mut().filter(|s| s.is_exclusive) {
-            segment.is_exclusive = false;
+    /// Offers the room behind growing blocks to every request.
+    pub(super) fn end_all_exclusive_use(&mut self) {
+        (0..self.segment_count).for_each(|index| self.end_exclusive_use(index));
+    }
+
+    pub(super) fn end_exclusive_use(&mut self, index: usize) {
+        let segment = &mut self.segments[index];
+        if mem::take(&mut segment.is_exclusive) {
             for edge in [segment.start, segment.span().end - 1] {
                 if let Some(id) = self.ranges.containing(edge) {
                     let span = self.ranges.span(id);
                     self.ranges.reshape(id, span.clone(), offer_of(segment, &span));
-                    opened = true;
                 }
             }
         }
-        opened
     }
 }
 

@@ -4,12 +4,13 @@
 //!
 //! The inner source is never asked for memory, nor given any, under the book's lock. A span whose
 //! pages are being committed or purged is first taken out of the free ranges, so nobody else can
-//! be given it. Only the rare growth of the book's own tables maps pages under the lock.
+//! be given it.
 //!
 //! # Progress
 //!
-//! Blocking, for the length of a tree operation. A request that has failed also waits for one
-//! step of a running sweep. Locks are taken in the order `sweeping`, `book`.
+//! Blocking, for the length of a tree operation or a look at one segment, and rarely for a copy of
+//! the table of free ranges. Only a request that has failed waits for a system call: one step of a
+//! running sweep, whose memory it needs. Locks are taken in the order `sweeping`, `book`.
 
 mod book;
 #[cfg(feature = "cuda")]
@@ -18,17 +19,19 @@ mod place;
 mod plan;
 mod ranges;
 mod resize;
+mod room;
 mod segment;
 mod sweep;
 mod tree;
 
 pub use plan::{DivisionPlan, PlanError};
 
-use crate::source::{Addr, AllocError, Block, Request, Source, Usage};
+use crate::source::{AllocError, Block, Request, Source, Usage};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicUsize, const_fn};
 use crate::sys::{Guard, Locked};
 use book::Book;
+use core::ops::Range;
 
 /// Takes large segments from the inner source, and serves requests from them by best fit.
 ///
@@ -107,13 +110,18 @@ impl<S: Source> Buffered<S> {
         self.book.lock().segments().iter().any(|segment| segment.span().contains(&addr))
     }
 
-    /// Releases blocks of one size in one turn of the lock.
+    /// The first segment that ends above `addr`, and the bytes committed in it.
+    pub(crate) fn segment_from(&self, addr: usize) -> Option<(Range<usize>, usize)> {
+        let book = self.book.lock();
+        book.segments().get(book.index_of(addr)).map(|it| (it.span(), it.committed))
+    }
+
+    /// Releases blocks of one size in one turn of the lock. Rising addresses are the cheapest.
     ///
     /// # Safety
     ///
     /// Each address is that of a live block of `size` bytes from this source, not used again.
-    pub(crate) unsafe fn release_all(&self, addrs: &mut [usize], size: usize) {
-        addrs.sort_unstable();
+    pub(crate) unsafe fn release_all(&self, addrs: &[usize], size: usize) {
         let mut book = self.book.lock();
         for run in addrs.chunk_by(|low, high| low + size == *high) {
             let (mut start, end) = (run[0], run[0] + run.len() * size);
@@ -125,6 +133,26 @@ impl<S: Source> Buffered<S> {
         }
         book.pieces -= addrs.len();
         book.in_use -= addrs.len() * size;
+        self.unlock(book);
+    }
+
+    /// Releases the blocks that `take` gives, which is called under the lock. So a thread that finds
+    /// them gone from where `take` looks, and then comes here, finds them free.
+    ///
+    /// # Safety
+    ///
+    /// Each range is that of a live block from this source, not used again.
+    #[inline]
+    pub(crate) unsafe fn release_each<I: IntoIterator<Item = Range<usize>>>(
+        &self,
+        take: impl FnOnce() -> I,
+    ) {
+        let mut book = self.book.lock();
+        for span in take() {
+            book.pieces -= 1;
+            book.in_use -= span.len();
+            book.put_back(span);
+        }
         self.unlock(book);
     }
 
@@ -171,8 +199,9 @@ unsafe impl<S: Source> Source for Buffered<S> {
     }
 
     unsafe fn release(&self, block: Block<S::Space>) {
+        let span = block.addr.get()..block.addr.get() + block.size;
         // SAFETY: the caller's promise, for one block.
-        unsafe { self.release_all(&mut [block.addr.get()], block.size) };
+        unsafe { self.release_each(|| [span]) };
     }
 
     unsafe fn resize(
@@ -180,15 +209,8 @@ unsafe impl<S: Source> Source for Buffered<S> {
         block: Block<S::Space>,
         request: Request,
     ) -> Result<Block<S::Space>, AllocError> {
-        let size = self.size_for(request)?;
-        let span = block.addr.get()..block.addr.get() + block.size;
-        let start = if size <= block.size {
-            self.shrink(span.clone(), size);
-            span.start
-        } else {
-            self.asking_again(request, |request| self.enlarge(span.clone(), size, request))?
-        };
-        Ok(Block::new(Addr::new(start), size))
+        // SAFETY: the caller's promises are the ones that this needs.
+        unsafe { self.resize_after(block, request, &mut || Ok(())) }
     }
 
     fn trim(&self) -> usize {

@@ -14,6 +14,21 @@ use core::ops::Range;
 const MANY_SEGMENTS: usize = 1024;
 const ALWAYS_ALONE: usize = 64 << 20;
 
+/// The free range for a request, and whether the block is to have its segment to itself.
+#[inline]
+fn find(book: &Book, request: Request, size: usize, align: usize) -> (Option<NodeId>, bool) {
+    let alone =
+        request.is_growing() && (size >= ALWAYS_ALONE || book.segments().len() < MANY_SEGMENTS);
+    (if alone { book.idle_segment_for(size, align) } else { book.best_fit(size, align) }, alone)
+}
+
+/// The place of up to `most` blocks in a free range that fits at least one.
+#[inline]
+pub(super) fn run_in(free: Range<usize>, size: usize, align: usize, most: usize) -> Range<usize> {
+    let start = (free.start + align - 1) & !(align - 1);
+    start..start + if most == 1 { size } else { most.min((free.end - start) / size) * size }
+}
+
 impl<S: Source> Buffered<S> {
     /// Grants between one and `most` blocks that lie side by side, returned as one. Each is
     /// released by itself. It takes fewer blocks from a tight range rather than all from a loose.
@@ -62,11 +77,38 @@ impl<S: Source> Buffered<S> {
             self.give_back(wanted);
             if is_last {
                 self.inner.trim();
-                self.book.lock().end_exclusive_use();
+                self.book.lock().end_all_exclusive_use();
             }
             result = attempt(frugal.with_growing(request.is_growing() && !is_last));
         }
         result
+    }
+
+    /// Like `allocate_run`, but only from pages that are committed already.
+    #[inline]
+    pub(crate) fn take_committed(&self, request: Request, most: usize) -> Option<Block<S::Space>> {
+        let (size, align) = (self.size_for(request).ok()?, request.align().max(self.quantum));
+        // The test spares a heap that is growing the lock, and an empty one its tables.
+        if self.cached_bytes() < size {
+            return None;
+        }
+        let mut book = self.lock_with_room(most).ok()?;
+        let (range, alone) = find(&book, request, size, align);
+        let range = range?;
+        let mut span = run_in(book.ranges.span(range), size, align, most);
+        let index = book.index_of(span.start);
+        if let Some(missing) = book.segments()[index].first_uncommitted(&span) {
+            span.end = span.start + missing.start.saturating_sub(span.start) / size * size;
+            if span.is_empty() {
+                return None;
+            }
+        }
+        book.segments_mut()[index].is_exclusive = alone;
+        book.take(range, &span);
+        book.pieces += if most == 1 { 1 } else { span.len() / size };
+        book.in_use += span.len();
+        self.unlock(book);
+        Some(Block::new(Addr::new(span.start), span.len()))
     }
 
     fn place(
@@ -76,35 +118,22 @@ impl<S: Source> Buffered<S> {
         most: usize,
     ) -> Result<Block<S::Space>, AllocError> {
         let align = request.align().max(self.quantum);
-        let mut book = self.book.lock();
-        book.make_room(most, &self.inner)?;
-        let alone =
-            request.is_growing() && (size >= ALWAYS_ALONE || book.segments().len() < MANY_SEGMENTS);
-        let found =
-            if alone { book.idle_segment_for(size, align) } else { book.best_fit(size, align) };
+        let mut book = self.lock_with_room(most)?;
+        let (found, alone) = find(&book, request, size, align);
         let range = match found {
             Some(range) => range,
             None => {
                 let reserved = book.reserved;
                 drop(book);
                 let wanted = if alone { size } else { (self.segment_size)(size, reserved) };
-                let segment = self.new_segment(size, align, wanted)?;
-                book = self.book.lock();
-                if let Err(error) = book.make_room(most, &self.inner) {
-                    drop(book);
-                    self.return_segment(segment);
-                    return Err(error);
-                }
-                let span = segment.span();
-                book.attach(segment);
-                book.put_back(span)
+                let range;
+                (book, range) = self.add_segment(size, align, wanted, most)?;
+                range
             }
         };
 
-        let free = book.ranges.span(range);
-        let start = (free.start + align - 1) & !(align - 1);
-        let count = if most == 1 { 1 } else { most.min((free.end - start) / size) };
-        let span = start..start + count * size;
+        let span = run_in(book.ranges.span(range), size, align, most);
+        let (start, count) = (span.start, span.len() / size);
         let index = book.index_of(start);
         book.segments_mut()[index].is_exclusive = alone;
         let dirty = match self.inner.paging() {
@@ -115,11 +144,11 @@ impl<S: Source> Buffered<S> {
         let (mut book, result) = self.occupy(book, range, &span, request.is_dense());
         if let Err(error) = result {
             book.pieces -= count;
-            let index = book.index_of(start);
-            let unused =
-                (found.is_none() && book.segments()[index].is_idle).then(|| book.detach(index));
-            self.unlock(book);
-            unused.into_iter().for_each(|segment| self.return_segment(segment));
+            if found.is_some() {
+                self.unlock(book)
+            } else {
+                self.return_if_idle(book, start)
+            }
             return Err(error);
         }
         self.unlock(book);
@@ -176,7 +205,7 @@ impl<S: Source> Buffered<S> {
     /// a huge page. That copies the first part, so the rest has to be large enough to repay it.
     fn complete_stretch<'a>(
         &'a self,
-        book: Guard<'a, Book>,
+        mut book: Guard<'a, Book>,
         paging: &dyn Paging<S::Space>,
         run: &Range<usize>,
     ) -> Guard<'a, Book> {
@@ -185,14 +214,53 @@ impl<S: Source> Buffered<S> {
         if run.start == stretch.start
             || run.end.min(stretch.end) - run.start < size / 4
             || book.segment_at(run.start).first_uncommitted(&stretch).is_some()
+            || book.collapsing.is_some()
         {
             return book;
         }
-        let Some(_no_purges) = self.sweeping.try_lock() else { return book };
+        // A step that is under way may be purging pages that the book still has as committed.
+        let Some(no_step_runs) = self.sweeping.try_lock() else { return book };
+        book.collapsing = Some(stretch.clone());
+        drop(no_step_runs);
         self.unlock(book);
-        // SAFETY: the book had all of it as committed, and nothing is purged while no sweep runs.
+        // SAFETY: the book had all of it as committed, and later steps leave it alone. The caller's
+        // piece keeps the segment. Model: `shards::collapse_against_purge`.
         unsafe { paging.make_dense(Addr::new(stretch.start)) };
-        self.book.lock()
+        let mut book = self.book.lock();
+        book.collapsing = None;
+        book
+    }
+
+    /// Gets a segment, and returns the book with room for `pieces`, and the segment's free range.
+    pub(super) fn add_segment(
+        &self,
+        size: usize,
+        align: usize,
+        wanted: usize,
+        pieces: usize,
+    ) -> Result<(Guard<'_, Book>, NodeId), AllocError> {
+        let segment = self.new_segment(size, align, wanted)?;
+        match self.lock_with_room(pieces) {
+            Ok(mut book) => {
+                let span = segment.span();
+                book.attach(segment);
+                let range = book.put_back(span);
+                Ok((book, range))
+            }
+            Err(error) => {
+                self.return_segment(segment);
+                Err(error)
+            }
+        }
+    }
+
+    /// Unlocks the book, and returns the segment at `addr`, which was added in vain, if nobody else
+    /// has found a use for it.
+    pub(super) fn return_if_idle(&self, mut book: Guard<'_, Book>, addr: usize) {
+        let index = book.index_of(addr);
+        let unused = book.segments()[index].is_idle.then(|| book.detach(index));
+        self.unlock(book);
+        unused.into_iter().for_each(|segment| self.return_segment(segment));
     }
 
     /// A segment with room for the request: of the `wanted` size if the inner source allows.

@@ -3,8 +3,8 @@
 use super::plan::{DivisionPlan, MAX_BINS};
 use super::tree::Order::{ByAddress, BySize};
 use super::tree::{Node, NodeId};
-use crate::records::{free_table, grow_table};
-use crate::source::{AllocError, Source};
+use crate::records::{free_table, move_table};
+use crate::source::Source;
 use crate::sys::Table;
 use core::ops::Range;
 
@@ -45,37 +45,34 @@ impl FreeRanges {
         }
     }
 
-    /// Makes sure that `count` ranges fit, so that `insert` cannot fail.
-    pub(super) fn make_room(
-        &mut self,
-        count: usize,
-        source: &impl Source,
-    ) -> Result<(), AllocError> {
-        if count >= NodeId::MAX as usize {
-            return Err(AllocError::Exhausted { requested: size_of::<Node>() });
-        }
-        let used = self.nodes.len().min(self.last as usize + 1);
-        grow_table(&mut self.nodes, used, count + 1, source)
+    /// Whether `count` ranges fit, so that `insert` cannot fail.
+    pub(super) fn has_room_for(&self, count: usize) -> bool {
+        count < self.nodes.len()
     }
 
-    /// Moves to a smaller table, if this one has far more room than `count` ranges need.
-    pub(super) fn shrink_to(&mut self, count: usize, source: &impl Source) {
-        if self.nodes.len() / 8 < count.max(FEWEST_WORTH_SHRINKING) {
-            return;
+    /// Moves to a larger table, and returns the one left over.
+    pub(super) fn move_to(&mut self, larger: Table<Node>) -> Table<Node> {
+        let used = self.nodes.len().min(self.last as usize + 1);
+        move_table(&mut self.nodes, used, larger)
+    }
+
+    /// Whether the table has far more room than `count` ranges need.
+    pub(super) fn is_oversized_for(&self, count: usize) -> bool {
+        self.nodes.len() / 8 >= count.max(FEWEST_WORTH_SHRINKING)
+    }
+
+    /// Builds the ranges anew in a table that has room for them, and returns the old one.
+    pub(super) fn rebuild_in(&mut self, nodes: Table<Node>) -> Table<Node> {
+        let mut smaller = Self { nodes, ..Self::new(self.plan) };
+        for id in core::iter::successors(self.at_or_after(0), |&id| self.after(id)) {
+            let offer = match self.nodes[id as usize].bin as usize {
+                0 => Offer::Withheld,
+                1..=MAX_BINS => Offer::Warm,
+                _ => Offer::Cold,
+            };
+            smaller.insert(self.span(id), offer);
         }
-        let mut smaller = Self::new(self.plan);
-        if smaller.make_room(2 * count, source).is_ok() {
-            let first = self.containing(0).or(self.around(0)[1]);
-            for id in core::iter::successors(first, |&id| self.around(self.span(id).start)[1]) {
-                let offer = match self.nodes[id as usize].bin as usize {
-                    0 => Offer::Withheld,
-                    1..=MAX_BINS => Offer::Warm,
-                    _ => Offer::Cold,
-                };
-                smaller.insert(self.span(id), offer);
-            }
-            core::mem::replace(self, smaller).clear(source);
-        }
+        core::mem::replace(self, smaller).nodes
     }
 
     /// Forgets every range.
@@ -97,6 +94,16 @@ impl FreeRanges {
 
     pub(super) fn containing(&self, addr: usize) -> Option<NodeId> {
         self.around(addr)[0].filter(|&id| self.span(id).contains(&addr))
+    }
+
+    /// The first range that ends above `addr`.
+    pub(super) fn at_or_after(&self, addr: usize) -> Option<NodeId> {
+        let [before, after] = self.around(addr);
+        before.filter(|&id| self.span(id).contains(&addr)).or(after)
+    }
+
+    fn after(&self, id: NodeId) -> Option<NodeId> {
+        self.around(self.span(id).start)[1]
     }
 
     /// The smallest warm range of at least `size` bytes, or else the smallest cold one.

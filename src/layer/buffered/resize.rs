@@ -1,30 +1,108 @@
-//! Resizing a block without copying it: in place, or by moving its whole segment.
+//! Resizing a block without room for a copy: in place, by moving its whole segment, or page by page.
 
 use super::Buffered;
+use super::place::run_in;
 use super::segment::Segment;
 use crate::records::{free_table, new_table};
-use crate::source::{Addr, AllocError, Paging, Request, Source};
+use crate::source::{Addr, AllocError, Block, Paging, Request, Source, whole_pages};
 use core::ops::Range;
 
+/// Called just before a block moves, with no lock. An error leaves the block where it is.
+pub(crate) type BeforeMove<'a> = &'a mut dyn FnMut() -> Result<(), AllocError>;
+
 impl<S: Source> Buffered<S> {
+    /// [`Source::resize`], for a caller that has to prepare for a new address.
+    ///
+    /// # Safety
+    ///
+    /// As for that.
+    pub(crate) unsafe fn resize_after(
+        &self,
+        block: Block<S::Space>,
+        request: Request,
+        before_move: BeforeMove<'_>,
+    ) -> Result<Block<S::Space>, AllocError> {
+        let size = self.size_for(request)?;
+        let span = block.addr.get()..block.addr.get() + block.size;
+        let start = if size <= block.size {
+            self.shrink(span.clone(), size);
+            span.start
+        } else {
+            self.asking_again(request, |it| self.enlarge(span.clone(), size, it, before_move))?
+        };
+        Ok(Block::new(Addr::new(start), size))
+    }
+
+    /// Grows a block by moving it to a segment of its own, page by page. That costs a copy, but
+    /// needs room only for the growth.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Source::resize`]. The request is for more than the block has.
+    pub(crate) unsafe fn transfer(
+        &self,
+        block: Block<S::Space>,
+        request: Request,
+    ) -> Result<Block<S::Space>, AllocError> {
+        let paging = self.inner.paging().ok_or(AllocError::Unsupported)?;
+        let (size, align) = (self.size_for(request)?, request.align().max(self.quantum));
+        let paged_size = size.next_multiple_of(paging.page_size());
+        let (mut book, range) = self.add_segment(paged_size, align, paged_size, 1)?;
+        let new = run_in(book.ranges.span(range), paged_size, align, 1);
+        let index = book.index_of(new.start);
+        book.segments_mut()[index].is_exclusive = true;
+        book.take(range, &new);
+        book.pieces += 1;
+        self.unlock(book);
+
+        // SAFETY: the caller is not using its block. The new span is whole pages of a segment in
+        // which nothing was committed, and it is ours.
+        let result =
+            unsafe { paging.transfer(block.addr, block.size, Addr::new(new.start), paged_size) };
+        let mut book = self.book.lock();
+        book.pieces -= 1;
+        if let Err(error) = result {
+            book.put_back(new.clone());
+            self.return_if_idle(book, new.start);
+            return Err(error);
+        }
+        let old = block.addr.get()..block.addr.get() + block.size;
+        let purged = whole_pages(old.start, old.len(), paging.page_size());
+        book.set_committed(&new, true);
+        if !purged.is_empty() {
+            book.set_committed(&purged, false);
+        }
+        book.put_back(old);
+        book.in_use += paged_size - block.size;
+        self.unlock(book);
+        self.shrink(new.clone(), size);
+        Ok(Block::new(Addr::new(new.start), size))
+    }
+
     /// Frees what lies past the first `size` bytes of a live block.
-    pub(super) fn shrink(&self, block: Range<usize>, size: usize) {
+    fn shrink(&self, block: Range<usize>, size: usize) {
         if size < block.len() {
             let mut book = self.book.lock();
             book.put_back(block.start + size..block.end);
             book.in_use -= block.len() - size;
+            // A block that gives up half of itself is not growing, so others may have the rest.
+            if size <= block.len() / 2 {
+                let index = book.index_of(block.start);
+                book.end_exclusive_use(index);
+            }
             self.unlock(book);
         }
     }
 
     /// Grows a live block to `size` bytes, and returns where it starts now.
-    pub(super) fn enlarge(
+    fn enlarge(
         &self,
         block: Range<usize>,
         size: usize,
         request: Request,
+        before_move: BeforeMove<'_>,
     ) -> Result<usize, AllocError> {
-        let mut book = self.book.lock();
+        let mut book = self.lock_with_room(1)?;
         let segment = book.segment_at(block.start).span();
         let next = (block.end < segment.end).then(|| book.ranges.containing(block.end)).flatten();
         let reach = next.map_or(block.end, |id| book.ranges.span(id).end);
@@ -37,7 +115,6 @@ impl<S: Source> Buffered<S> {
             return Err(AllocError::Unsupported);
         }
 
-        book.make_room(1, &self.inner)?;
         if let Some(next) = next {
             let added = block.end..if in_place { block.start + size } else { reach };
             book.pieces += 1;
@@ -60,14 +137,19 @@ impl<S: Source> Buffered<S> {
         book.absent += 1;
         book.in_use -= segment.size;
         self.unlock(book);
-        let result = self.grow_segment(paging, &mut segment, size, request.is_dense());
+        let result = before_move()
+            .and_then(|()| self.grow_segment(paging, &mut segment, size, request.is_dense()));
         let whole = segment.span();
         let mut book = self.book.lock();
         book.absent -= 1;
         book.in_use += segment.size;
         book.attach(segment);
+        let tail = whole.start + if result.is_ok() { size } else { block.len() }..whole.end;
+        if !tail.is_empty() {
+            book.in_use -= tail.len();
+            book.put_back(tail);
+        }
         self.unlock(book);
-        self.shrink(whole.clone(), if result.is_ok() { size } else { block.len() });
         result.map(|()| whole.start)
     }
 

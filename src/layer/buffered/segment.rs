@@ -32,6 +32,8 @@ pub(super) struct Segment {
     pub(super) is_aged: bool,
     /// It belongs to one growing block.
     pub(super) is_exclusive: bool,
+    /// Purges since the source was last told that the segment is sparse.
+    pub(super) purges: u8,
 }
 
 // SAFETY: every field is an integer, a `bool` or a table.

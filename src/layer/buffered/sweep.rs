@@ -10,9 +10,17 @@ use core::ops::Range;
 
 /// The most that one step purges, so that a request waiting behind it does not wait long.
 const LARGEST_STEP: usize = 32 << 20;
+/// A source may keep a record for each hole, as Linux keeps a mapping. After this many in one
+/// segment it is told to treat all of the segment alike.
+const PURGES_UNTIL_SPARSE: u8 = 8;
+/// The most free ranges that one step looks at under the lock.
+const RANGES_PER_STEP: usize = 256;
 
 #[derive(Clone, Copy)]
 struct Sweep {
+    /// It runs inside an allocation, as the heap grows. So it does not wait for another sweep, and
+    /// leaves the segment dense.
+    is_in_passing: bool,
     only_aged: bool,
     /// Runs of pages are trimmed to multiples of this power of two.
     unit: usize,
@@ -27,7 +35,11 @@ struct Sweep {
 
 enum Step {
     Return(Segment),
-    Purge(Range<usize>),
+    Purge {
+        run: Range<usize>,
+        /// The segment, if it has become sparse.
+        sparse: Option<Range<usize>>,
+    },
     Skip,
 }
 
@@ -36,7 +48,7 @@ impl<S: Source> Buffered<S> {
     /// Returns the bytes that reached the backend.
     pub fn flush(&self) -> usize {
         let given = trim_through(&self.inner, || self.give_back(usize::MAX));
-        self.book.lock().shrink(&self.inner);
+        self.shrink_tables();
         given
     }
 
@@ -48,14 +60,22 @@ impl<S: Source> Buffered<S> {
     /// Gives back what has not been used since the last call, except that `keep` bytes may stay.
     pub(crate) fn decay(&self, keep: usize) -> usize {
         let given = self.sweep_largest_first(self.sweep_of_aged(keep));
-        self.book.lock().shrink(&self.inner);
+        self.shrink_tables();
         self.age();
         given
     }
 
     /// Starts a new period: what is free now is aged, until it is used.
     pub(crate) fn age(&self) {
-        self.book.lock().segments_mut().iter_mut().for_each(Segment::age);
+        let mut cursor = 0;
+        loop {
+            // One segment at a time, so that requests get their turn in between.
+            let mut book = self.book.lock();
+            let index = book.index_of(cursor);
+            let Some(segment) = book.segments_mut().get_mut(index) else { return };
+            segment.age();
+            cursor = segment.span().end;
+        }
     }
 
     /// Purges the aged holes of at most `longest` bytes, except that `keep` bytes of them may stay.
@@ -64,13 +84,14 @@ impl<S: Source> Buffered<S> {
             unit: self.units()[1],
             longest,
             spared: keep,
+            is_in_passing: true,
             ..self.sweep_of_aged(keep)
         })
     }
 
     /// Like `decay`, but breaks up no huge page and starts no new period.
     pub(crate) fn purge_aged_stretches(&self, keep: usize) -> usize {
-        self.sweep(Sweep { unit: self.units()[0], ..self.sweep_of_aged(keep) })
+        self.sweep(Sweep { unit: self.units()[0], is_in_passing: true, ..self.sweep_of_aged(keep) })
     }
 
     fn sweep_of_aged(&self, keep: usize) -> Sweep {
@@ -102,7 +123,11 @@ impl<S: Source> Buffered<S> {
 
     /// Returns the bytes given back, or `None` when the sweep is over.
     fn step(&self, sweep: &mut Sweep) -> Option<usize> {
-        let _alone = self.sweeping.lock();
+        if sweep.wanted == 0 {
+            return None;
+        }
+        let _alone =
+            if sweep.is_in_passing { self.sweeping.try_lock()? } else { self.sweeping.lock() };
         let mut book = self.book.lock();
         let step = sweep.next_step(&mut book)?;
         self.unlock(book);
@@ -113,8 +138,12 @@ impl<S: Source> Buffered<S> {
                 self.return_segment(segment);
                 Some(committed)
             }
-            Step::Purge(run) => {
+            Step::Purge { run, sparse } => {
                 let paging = self.inner.paging()?;
+                if let Some(segment) = sparse {
+                    // SAFETY: it is a reservation, and stays one while we have a part of it.
+                    unsafe { paging.make_sparse(Addr::new(segment.start), segment.len()) };
+                }
                 // SAFETY: the pages were idle, so committed and unused, and the book has marked
                 // them as taken.
                 let purged = unsafe { paging.purge(Addr::new(run.start), run.len()) };
@@ -149,13 +178,21 @@ impl<S: Source> Buffered<S> {
 
 impl Sweep {
     fn of(wanted: usize) -> Self {
-        Self { only_aged: false, unit: 1, longest: usize::MAX, spared: 0, cursor: 0, wanted }
+        Self {
+            is_in_passing: false,
+            only_aged: false,
+            unit: 1,
+            longest: usize::MAX,
+            spared: 0,
+            cursor: 0,
+            wanted,
+        }
     }
 
     /// Looks at one segment, and takes out of the book whatever the step gives back.
     fn next_step(&mut self, book: &mut Book) -> Option<Step> {
         let index = book.index_of(self.cursor);
-        let segment = book.segments().get(index).filter(|_| self.wanted != 0)?;
+        let segment = book.segments().get(index)?;
         let span = segment.span();
         if segment.is_idle
             && self.longest == usize::MAX
@@ -165,13 +202,44 @@ impl Sweep {
             self.cursor = span.end;
             return Some(Step::Return(book.detach(index)));
         }
-        let mask = self.unit - 1;
+        self.cursor = self.cursor.max(span.start);
+        for _ in 0..RANGES_PER_STEP {
+            let range = book.ranges.at_or_after(self.cursor);
+            let Some(range) = range.filter(|&id| span.contains(&book.ranges.span(id).start)) else {
+                self.cursor = span.end;
+                break;
+            };
+            let free = book.ranges.span(range);
+            let Some(run) = self.run_to_purge(book, index, free.start.max(self.cursor)..free.end)
+            else {
+                self.cursor = free.end;
+                continue;
+            };
+            self.cursor = run.end;
+            book.take(range, &run);
+            let purges = &mut book.segments_mut()[index].purges;
+            *purges += u8::from(!self.is_in_passing);
+            let is_sparse = *purges == PURGES_UNTIL_SPARSE;
+            *purges %= PURGES_UNTIL_SPARSE;
+            return Some(Step::Purge { run, sparse: is_sparse.then_some(span) });
+        }
+        Some(Step::Skip)
+    }
+
+    /// The first pages of `free`, in the segment at `index`, that this sweep is after.
+    fn run_to_purge(
+        &mut self,
+        book: &Book,
+        index: usize,
+        mut free: Range<usize>,
+    ) -> Option<Range<usize>> {
+        let (segment, mask) = (&book.segments()[index], self.unit - 1);
         let most = (self.wanted.min(LARGEST_STEP) + mask) & !mask;
-        let mut from = self.cursor.max(span.start);
-        while let Some(run) = segment.first_run(segment.pages_within(&(from..span.end)), |group| {
-            if self.only_aged { group.aged } else { group.idle }
-        }) {
-            from = run.end;
+        loop {
+            let run = segment.first_run(segment.pages_within(&free), |group| {
+                if self.only_aged { group.aged } else { group.idle }
+            })?;
+            free.start = run.end;
             if run.len() > self.longest {
                 continue;
             }
@@ -180,14 +248,16 @@ impl Sweep {
                 continue;
             }
             let start = (run.start + mask) & !mask;
-            let run = start..(run.end & !mask).min(start + most);
+            let mut run = start..(run.end & !mask).min(start + most);
+            if let Some(stretch) =
+                book.collapsing.as_ref().filter(|it| it.start < run.end && run.start < it.end)
+            {
+                free.start = stretch.end.min(free.end);
+                run.end = stretch.start;
+            }
             if !run.is_empty() {
-                self.cursor = run.end;
-                book.take(book.ranges.containing(run.start)?, &run);
-                return Some(Step::Purge(run));
+                return Some(run);
             }
         }
-        self.cursor = span.end;
-        Some(Step::Skip)
     }
 }

@@ -4,10 +4,10 @@ use crate::sys::require_whole_pages;
 use core::ptr::NonNull;
 use std::alloc::{GlobalAlloc, Layout, System};
 
-pub(crate) use crate::sys::plain_pages::{
-    collapse, has_huge_pages, remap, resident_pages, set_huge_pages,
+pub(crate) use crate::sys::plain_pages::*;
+pub(crate) use {
+    decline as commit, decline as purge, decline as purge_even_if_locked, decline as zero_pages,
 };
-pub(crate) use {decline as commit, decline as purge, decline as zero_pages};
 
 pub(crate) fn page_size() -> usize {
     4 << 10

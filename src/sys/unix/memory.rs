@@ -4,7 +4,8 @@
 //! only where the caller has charged the whole huge page.
 
 use super::keeping_errno;
-use crate::sys::require_whole_pages;
+use crate::sys::{HUGE_PAGE, require_whole_pages};
+use core::ffi::c_int;
 use core::num::NonZeroUsize;
 use core::ptr::{self, NonNull};
 use once_cell::race::OnceNonZeroUsize;
@@ -24,25 +25,34 @@ pub(crate) fn page_size() -> usize {
     SIZE.get_or_init(read).get()
 }
 
+const USABLE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+
 /// Zeroed, usable pages for the allocator's own records.
 pub(crate) fn map_records(size: usize) -> Option<NonNull<u8>> {
-    reserve(size, page_size())
+    map_with_small_pages(size, page_size(), USABLE)
 }
 
-/// Address space at a multiple of `align`, which is at least a page.
+/// Address space at a multiple of `align`, which is at least a page. It has no access until it is
+/// committed, since `mlockall` would make all that has any resident.
 pub(crate) fn reserve(size: usize, align: usize) -> Option<NonNull<u8>> {
-    let start = map_aligned(size, align)?;
+    // Asking for access has the kernel refuse an absurd size now, before records are made for it.
+    let is_absurd = size > 1 << 30 && size > largest_possible_mapping();
+    map_with_small_pages(size, align, if is_absurd { USABLE } else { libc::PROT_NONE })
+}
+
+fn map_with_small_pages(size: usize, align: usize, access: c_int) -> Option<NonNull<u8>> {
+    let start = map_aligned(size, align, access)?;
     // SAFETY: the range was just mapped.
     unsafe { set_huge_pages(start, size, false) };
     Some(start)
 }
 
-pub(super) fn map_aligned(size: usize, align: usize) -> Option<NonNull<u8>> {
+pub(super) fn map_aligned(size: usize, align: usize, access: c_int) -> Option<NonNull<u8>> {
     let mut hint = 0;
     // Mappings grow downwards, so the aligned address below a miss is usually free. Trying it
     // needs no spare address space, which matters under `ulimit -v`.
     for _ in 0..2 {
-        let start = map_near(hint, size)?;
+        let start = map_near(hint, size, access)?;
         if start.addr().get().is_multiple_of(align) {
             return Some(start);
         }
@@ -50,7 +60,7 @@ pub(super) fn map_aligned(size: usize, align: usize) -> Option<NonNull<u8>> {
         // SAFETY: the range was just mapped, and nobody has seen it.
         unsafe { unmap(start, size) };
     }
-    let padded = map_near(0, size.checked_add(align)?)?;
+    let padded = map_near(0, size.checked_add(align)?, access)?;
     let before = padded.addr().get().wrapping_neg() & (align - 1);
     // SAFETY: `before < align`, so both cuts lie in the mapping and outside the part returned.
     unsafe {
@@ -62,9 +72,9 @@ pub(super) fn map_aligned(size: usize, align: usize) -> Option<NonNull<u8>> {
     }
 }
 
-fn map_near(hint: usize, size: usize) -> Option<NonNull<u8>> {
+fn map_near(hint: usize, size: usize, access: c_int) -> Option<NonNull<u8>> {
     // No MAP_NORESERVE: the kernel's overcommit check is what refuses absurd sizes.
-    let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
+    let kind = libc::MAP_PRIVATE | libc::MAP_ANON;
     // SAFETY: without MAP_FIXED a new mapping replaces nothing.
     let map =
         || unsafe { libc::mmap(ptr::without_provenance_mut(hint), size, access, kind, -1, 0) };
@@ -86,13 +96,18 @@ pub(crate) unsafe fn unmap(start: NonNull<u8>, size: usize) {
     }
 }
 
-/// Makes reserved pages usable. The kernel backs them at first touch, so there is nothing to do.
+/// Makes reserved pages usable. The kernel backs them at first touch.
+///
+/// Access is given by whole huge pages and never taken back, so that holes split no mapping.
 ///
 /// # Safety
 ///
-/// The range is whole pages of one reservation.
-pub(crate) unsafe fn commit(_start: NonNull<u8>, _size: usize) -> bool {
-    true
+/// The range is whole pages of one reservation, which is made of whole huge pages.
+pub(crate) unsafe fn commit(start: NonNull<u8>, size: usize) -> bool {
+    let first = start.as_ptr().map_addr(|addr| addr & !(HUGE_PAGE - 1));
+    let end = (start.addr().get() + size).next_multiple_of(HUGE_PAGE);
+    // SAFETY: the wider range is inside the reservation, and no contents change.
+    keeping_errno(|| unsafe { libc::mprotect(first.cast(), end - first.addr(), USABLE) }) == 0
 }
 
 /// Makes committed pages read as zero without touching them. They stay usable, even on `false`.
@@ -103,6 +118,41 @@ pub(crate) unsafe fn commit(_start: NonNull<u8>, _size: usize) -> bool {
 pub(crate) unsafe fn zero_pages(start: NonNull<u8>, size: usize) -> bool {
     // SAFETY: the caller gives up the contents.
     unsafe { purge(start, size) }
+}
+
+/// Like [`purge`], but from Linux 5.18 on it also frees locked pages.
+///
+/// # Safety
+///
+/// As for that.
+pub(crate) unsafe fn purge_even_if_locked(start: NonNull<u8>, size: usize) -> bool {
+    const MADV_DONTNEED_LOCKED: c_int = 24;
+    // SAFETY: the caller gives up the contents.
+    unsafe { purge(start, size) || advise_linux(start, size, MADV_DONTNEED_LOCKED) }
+}
+
+/// Breaks up the huge page that `page` is part of, if there is one. Purging a part would not: the
+/// whole would stay allocated, and charged to the container, until the kernel ran short.
+///
+/// # Safety
+///
+/// `page` is a page of a reservation.
+pub(crate) unsafe fn split_huge_page(page: NonNull<u8>) {
+    const MADV_COLD: c_int = 20;
+    // SAFETY: the page is ours, and this advice keeps its contents.
+    unsafe { advise_linux(page, page_size(), MADV_COLD) };
+}
+
+/// Gives advice that only Linux knows. `false` elsewhere.
+///
+/// # Safety
+///
+/// The range is ours, and the caller accepts what `advice` does to it.
+pub(super) unsafe fn advise_linux(start: NonNull<u8>, size: usize, advice: c_int) -> bool {
+    require_whole_pages(start, size);
+    // SAFETY: as the caller promises.
+    let advise = || unsafe { libc::madvise(start.as_ptr().cast(), size, advice) };
+    cfg!(target_os = "linux") && keeping_errno(advise) == 0
 }
 
 /// The cap that `ulimit` puts on the sum of our mappings, or `usize::MAX`.

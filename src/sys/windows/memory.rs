@@ -6,9 +6,8 @@ use crate::sys::require_whole_pages;
 use core::mem::MaybeUninit;
 use core::ptr::{self, NonNull};
 
-pub(crate) use crate::sys::plain_pages::{
-    collapse, has_huge_pages, remap, resident_pages, set_huge_pages,
-};
+pub(crate) use crate::sys::plain_pages::*;
+pub(crate) use purge as purge_even_if_locked;
 
 /// Every reservation is aligned to this.
 const GRANULARITY: usize = 64 << 10;

@@ -1,7 +1,7 @@
 //! Purging, huge pages and remapping.
 
 use crate::sys::os::files::File;
-use crate::sys::os::memory::{map_aligned, page_size, unmap};
+use crate::sys::os::memory::{advise_linux, map_aligned, page_size, unmap};
 use crate::sys::os::{errno, keeping_errno};
 use crate::sys::require_whole_pages;
 use core::ffi::c_int;
@@ -28,7 +28,7 @@ pub(crate) fn has_huge_pages() -> bool {
 /// The range is whole mapped pages whose contents nobody needs.
 pub(crate) unsafe fn purge(start: NonNull<u8>, size: usize) -> bool {
     // SAFETY: the caller gives up the contents.
-    unsafe { advise(start, size, libc::MADV_DONTNEED) }
+    unsafe { advise_linux(start, size, libc::MADV_DONTNEED) }
 }
 
 /// Switches huge pages on or off for later faults in a range. Contents do not change.
@@ -39,7 +39,7 @@ pub(crate) unsafe fn purge(start: NonNull<u8>, size: usize) -> bool {
 pub(crate) unsafe fn set_huge_pages(start: NonNull<u8>, size: usize, wanted: bool) {
     let advice = if wanted { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
     // SAFETY: the range is ours, and this advice keeps its contents.
-    unsafe { advise(start, size, advice) };
+    unsafe { advise_linux(start, size, advice) };
 }
 
 /// Moves a range that has small pages into huge ones, from Linux 6.1 on. Contents do not change.
@@ -50,16 +50,7 @@ pub(crate) unsafe fn set_huge_pages(start: NonNull<u8>, size: usize, wanted: boo
 pub(crate) unsafe fn collapse(start: NonNull<u8>, size: usize) {
     const MADV_COLLAPSE: c_int = 25;
     // SAFETY: the range is ours, and this advice keeps its contents.
-    unsafe { advise(start, size, MADV_COLLAPSE) };
-}
-
-/// # Safety
-///
-/// The range is ours, and the caller accepts what `advice` does to it.
-unsafe fn advise(start: NonNull<u8>, size: usize, advice: c_int) -> bool {
-    require_whole_pages(start, size);
-    // SAFETY: as the caller promises.
-    keeping_errno(|| unsafe { libc::madvise(start.as_ptr().cast(), size, advice) }) == 0
+    unsafe { advise_linux(start, size, MADV_COLLAPSE) };
 }
 
 /// Lengthens a reservation to a multiple of `align`, moving its pages if need be. Huge pages are
@@ -88,9 +79,9 @@ pub(crate) unsafe fn remap(
         // Such as a locked page, which splits the mapping. A move would fail too.
         Some(_) => return None,
     }
-    let target = map_aligned(new_size, align)?;
+    let target = map_aligned(new_size, align, libc::PROT_NONE)?;
     // The kernel counts the growth on top of the target, so make sure that it has that much.
-    let spare = map_aligned(new_size - size, page_size());
+    let spare = map_aligned(new_size - size, page_size(), libc::PROT_NONE);
     // SAFETY: both ranges were just mapped, and nobody has seen them.
     unsafe {
         spare.map_or_else(|| unmap(target, new_size), |spare| unmap(spare, new_size - size));

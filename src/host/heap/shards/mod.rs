@@ -1,0 +1,216 @@
+//! The buffer in shards, under one limit, so that threads seldom meet on a lock or a cache line.
+//!
+//! A thread allocates from the shard that its cache's number picks. Memory always goes back to the
+//! shard that it came from, which the page map knows.
+//!
+//! # Invariants
+//!
+//! 1. No thread has the locks of two shards at once, except for a fork.
+//! 2. A shard is made when a thread first needs it, and stays.
+//!
+//! # Progress
+//!
+//! As for [`Buffered`], within one shard.
+
+mod borrow;
+mod inbox;
+mod ranges;
+mod sweeps;
+
+pub(super) use borrow::Wanted;
+pub(super) use ranges::Ranged;
+
+use super::page_map::PageMap;
+use crate::host::geometry::{CLASS_COUNT, MOST_SHARDS, UNIT};
+use crate::layer::{Buffered, Limited};
+use crate::records::{IdStack, LazyRecord};
+use crate::source::{AllocError, Block, Host, Request, Source, Usage};
+use crate::sys::Locked;
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicUsize, array_of, const_fn};
+use borrow::Debt;
+use crossbeam_utils::CachePadded;
+use inbox::Inbox;
+
+/// A shard's slabs with free blocks, and its records for new ones.
+pub(super) struct SlabLists {
+    /// By class. Some of these slabs have died since they were listed.
+    pub(super) listed: [IdStack; CLASS_COUNT],
+    pub(super) unused_records: IdStack,
+}
+
+/// Each padded part is written by another set of threads.
+pub(super) struct Shard<B: Source + 'static> {
+    number: usize,
+    buffered: CachePadded<Buffered<&'static Limited<B>>>,
+    inbox: CachePadded<Inbox>,
+    pub(super) slabs: CachePadded<SlabLists>,
+    debt: Debt,
+}
+
+impl<B: Source> Shard<B> {
+    pub(super) fn number(&self) -> usize {
+        self.number
+    }
+
+    fn cached_bytes(&self) -> usize {
+        self.buffered.cached_bytes() + self.inbox.bytes()
+    }
+}
+
+pub(crate) struct Shards<B: Source + 'static> {
+    limited: &'static Limited<B>,
+    segment_size: fn(usize, usize) -> usize,
+    // ORDERING: Relaxed throughout. Any count is a sound one, and `made` orders its own records.
+    count: AtomicUsize,
+    made: [LazyRecord<Shard<B>>; MOST_SHARDS],
+    /// Keeps a fork from missing a shard that is being made.
+    making: Locked<()>,
+    pub(super) map: PageMap,
+}
+
+impl<B: Source<Space = Host>> Shards<B> {
+    const_fn! {
+        pub(super) fn new(limited: &'static Limited<B>, segment_size: fn(usize, usize) -> usize) -> Self {
+            Self {
+                limited,
+                segment_size,
+                count: AtomicUsize::new(1),
+                made: array_of!(LazyRecord::new()),
+                making: Locked::new(()),
+                map: PageMap::new(),
+            }
+        }
+    }
+
+    pub(super) fn limited(&self) -> &'static Limited<B> {
+        self.limited
+    }
+
+    /// For the start, before any thread has a shard. The count never falls.
+    pub(super) fn set_count(&self, count: usize) {
+        self.count.fetch_max(count.min(MOST_SHARDS), Relaxed);
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.count.load(Relaxed)
+    }
+
+    /// The shard of this number, if it has been made. It has, if any memory or slab names it.
+    #[inline]
+    pub(super) fn get(&self, number: usize) -> Option<&Shard<B>> {
+        self.made[number % MOST_SHARDS].get()
+    }
+
+    #[inline]
+    pub(super) fn get_or_make(&self, number: usize) -> Result<&Shard<B>, AllocError> {
+        self.get(number).map_or_else(|| self.make(number), Ok)
+    }
+
+    /// With no room for another shard, the caller does with any that there is.
+    #[cold]
+    fn make(&self, number: usize) -> Result<&Shard<B>, AllocError> {
+        let new = || Shard {
+            number,
+            buffered: Buffered::new(self.limited, UNIT).with_segment_size(self.segment_size).into(),
+            inbox: Inbox::new().into(),
+            slabs: SlabLists { listed: array_of!(IdStack::new()), unused_records: IdStack::new() }
+                .into(),
+            debt: Debt::new(),
+        };
+        let making = self.making.lock();
+        let made = self.made[number].set(new, self.limited);
+        drop(making);
+        let found = self.get(number).or_else(|| self.iter().next());
+        found.ok_or(made.err().unwrap_or(AllocError::Unsupported))
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Shard<B>> {
+        self.made[..self.count()].iter().filter_map(LazyRecord::get)
+    }
+
+    /// The other shards, starting after `own`, so that threads spread over them.
+    pub(super) fn others(&self, own: &Shard<B>) -> impl Iterator<Item = &Shard<B>> {
+        let (before, after) = (&self.made[..own.number], &self.made[own.number + 1..self.count()]);
+        after.iter().chain(before).filter_map(LazyRecord::get)
+    }
+
+    /// The bytes that are held but free. It reads a line of every shard.
+    pub(crate) fn cached_bytes(&self) -> usize {
+        self.iter().map(Shard::cached_bytes).sum()
+    }
+
+    /// Whether `addr` lies in a segment of any shard.
+    #[cfg(feature = "checked")]
+    pub(crate) fn covers(&self, addr: usize) -> bool {
+        self.iter().any(|shard| shard.buffered.covers(addr))
+    }
+
+    /// Calls `visit`, with no lock held, with each segment and the bytes committed in it.
+    #[allow(dead_code)]
+    pub(crate) fn for_each_segment(&self, mut visit: impl FnMut(core::ops::Range<usize>, usize)) {
+        for shard in self.iter() {
+            let mut cursor = 0;
+            while let Some((span, committed)) = shard.buffered.segment_from(cursor) {
+                cursor = span.end;
+                visit(span, committed);
+            }
+        }
+    }
+
+    #[inline]
+    fn empty_inbox(&self, shard: &Shard<B>) {
+        if shard.inbox.bytes() != 0 {
+            // SAFETY: the inbox has only ranges of this shard that were given up.
+            unsafe { shard.buffered.release_each(|| shard.inbox.take_all(&self.map)) };
+        }
+    }
+
+    pub(super) fn lock_for_fork(&self) {
+        self.making.lock_for_fork();
+        self.iter().for_each(|shard| shard.buffered.lock_for_fork());
+    }
+
+    pub(super) fn unlock_after_fork(&self) {
+        self.iter().for_each(|shard| shard.buffered.unlock_after_fork());
+        self.making.unlock_after_fork();
+    }
+}
+
+// SAFETY: a block is one of a shard's buffer, and the page map leads it back there. These calls are
+// those of a thread that has no shard of its own.
+unsafe impl<B: Source<Space = Host>> Source for Shards<B> {
+    type Space = Host;
+
+    fn quantum(&self) -> usize {
+        UNIT
+    }
+
+    fn allocate(&self, request: Request) -> Result<Block<Host>, AllocError> {
+        self.allocate_large(self.get_or_make(0)?, request, 0, &|| request.is_dense())
+            .map(|block| Block { size: self.map.get(block.addr.get()).range_size(), ..block })
+    }
+
+    unsafe fn release(&self, block: Block<Host>) {
+        // SAFETY: every live block of this source is a large one, and the caller gives it up.
+        self.find_large(block.addr.get()).inspect(|&found| unsafe { self.release_large(0, found) });
+    }
+
+    fn trim(&self) -> usize {
+        self.sweep_each(|buffered| buffered.flush())
+    }
+
+    fn usage(&self) -> Usage {
+        let usage = self.limited.usage();
+        // Only a limit makes anyone ask, and the sum is not free.
+        Usage { cached: usage.limit.map_or(0, |_| self.cached_bytes()), ..usage }
+    }
+
+    fn charge_records(&self, bytes: usize) -> Result<(), AllocError> {
+        self.limited.charge_records(bytes)
+    }
+
+    fn refund_records(&self, bytes: usize) {
+        self.limited.refund_records(bytes);
+    }
+}

@@ -1,0 +1,80 @@
+//! Giving the shards' free memory back to the OS. Each returns the bytes that went.
+
+use super::Shards;
+use crate::host::geometry::ROOM_FOR_RECORDS;
+use crate::layer::{Buffered, Limited};
+use crate::source::{AllocError, Host, Source};
+
+impl<B: Source<Space = Host>> Shards<B> {
+    pub(super) fn sweep_each(
+        &self,
+        mut sweep: impl FnMut(&Buffered<&'static Limited<B>>) -> usize,
+    ) -> usize {
+        let mut given = 0;
+        for shard in self.iter() {
+            self.empty_inbox(shard);
+            given += sweep(&shard.buffered);
+        }
+        given
+    }
+
+    /// Runs `sweep` with each shard's part of `bytes`, by how much it has free.
+    fn sweep_sharing(
+        &self,
+        bytes: usize,
+        sweep: impl Fn(&Buffered<&'static Limited<B>>, usize) -> usize,
+    ) -> usize {
+        let all = self.cached_bytes().max(1) as u128;
+        self.sweep_each(|buffered| {
+            let own = (buffered.cached_bytes() as u128).min(all);
+            sweep(buffered, (bytes as u128 * own / all) as usize)
+        })
+    }
+
+    /// Gives back at least `wanted` bytes, if there are that many.
+    pub(crate) fn give_back(&self, wanted: usize) -> usize {
+        let mut left = wanted;
+        self.sweep_each(|buffered| {
+            let given = buffered.give_back(left);
+            left = left.saturating_sub(given);
+            given
+        })
+    }
+
+    /// See [`Buffered::decay`].
+    pub(crate) fn decay(&self, keep: usize) -> usize {
+        self.sweep_sharing(keep, Buffered::decay)
+    }
+
+    /// See [`Buffered::purge_aged_holes`].
+    pub(crate) fn purge_aged_holes(&self, longest: usize, keep: usize) -> usize {
+        self.sweep_sharing(keep, |buffered, keep| buffered.purge_aged_holes(longest, keep))
+    }
+
+    /// See [`Buffered::purge_aged_stretches`].
+    pub(crate) fn purge_aged_stretches(&self, keep: usize) -> usize {
+        self.sweep_sharing(keep, Buffered::purge_aged_stretches)
+    }
+
+    /// See [`Buffered::age`].
+    pub(crate) fn age(&self) {
+        self.iter().for_each(|shard| shard.buffered.age());
+    }
+
+    /// Records do not come from the buffers, so free memory that those keep can crowd them out.
+    #[inline]
+    pub(in crate::host::heap) fn with_room_for_records<T>(
+        &self,
+        mut add: impl FnMut() -> Result<T, AllocError>,
+    ) -> Result<T, AllocError> {
+        let mut result = add();
+        for bytes in [ROOM_FOR_RECORDS, usize::MAX] {
+            if result.is_ok() {
+                break;
+            }
+            self.give_back(bytes);
+            result = add();
+        }
+        result
+    }
+}
