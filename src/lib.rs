@@ -50,6 +50,9 @@ pub mod testing;
 #[cfg(feature = "cuda")]
 pub use device::DeviceHeap;
 pub use global::HostHeap;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub use global::malloc as __malloc;
 pub use host::HostReport;
 pub use layer::PressureGuard;
 pub use observe::{metrics, picture, write_picture};

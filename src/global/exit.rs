@@ -4,16 +4,24 @@
 
 use crate::sys::sync::AtomicBool;
 use crate::sys::sync::Ordering::Relaxed;
-use crate::{observe, sys};
+use crate::{host, observe, sys};
 
-sys::run_at_load!(arrange_output);
+sys::run_at_load!(arrange_once);
 
-/// Also called from the first allocation, for systems whose loader runs nothing.
+/// Called from the first allocation, for systems whose loader runs nothing.
 #[inline]
-pub(super) extern "C" fn arrange_output() {
+pub(super) fn arrange_output() {
+    // The caller of C's `malloc` may be `atexit`, with its lock held.
+    if !host::process::serves_c() {
+        arrange_once();
+    }
+}
+
+#[inline]
+extern "C" fn arrange_once() {
     static IS_ARRANGED: AtomicBool = AtomicBool::new(false);
     // ORDERING: Relaxed. It only picks one caller.
     if !IS_ARRANGED.load(Relaxed) && !IS_ARRANGED.swap(true, Relaxed) {
-        sys::at_exit(observe::write_at_exit);
+        sys::reentry::aside(|| sys::at_exit(observe::write_at_exit));
     }
 }

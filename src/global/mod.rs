@@ -2,6 +2,8 @@
 
 mod exit;
 mod fast_path;
+#[cfg(target_os = "linux")]
+pub mod malloc;
 mod shell;
 
 use crate::host::{self, HostReport};

@@ -1,5 +1,7 @@
 //! The process's one [`Heap`] over OS pages, and the statics and threads around it.
 
+#[cfg(target_os = "linux")]
+pub(crate) mod aside;
 mod density;
 pub(crate) mod geometry;
 pub(crate) mod heap;
@@ -8,7 +10,7 @@ pub(crate) mod hooks;
 pub(crate) mod limit;
 mod os_pages;
 mod placement;
-mod process;
+pub(crate) mod process;
 mod report;
 pub(crate) mod switch;
 pub(crate) mod thread;

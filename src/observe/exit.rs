@@ -1,6 +1,6 @@
 //! The stats, the profile and the picture that the settings ask for at exit.
 
-use super::files::{path_from, replace_file};
+use super::files::{path_from, replace_file, with_process_id};
 use super::picture;
 use crate::{host, settings, sys};
 
@@ -20,8 +20,16 @@ pub(crate) extern "C" fn write_at_exit() {
     if is_forked {
         return;
     }
+    // Every program that a preloaded one starts has the same settings.
+    let process = is_preloaded().then(sys::process_id);
     if settings.stats {
-        sys::print_error(format_args!("millpond: host heap\n{}", report.stats));
+        let stats = report.stats;
+        match process {
+            Some(id) => {
+                sys::print_error(format_args!("millpond: host heap of process {id}\n{stats}"))
+            }
+            None => sys::print_error(format_args!("millpond: host heap\n{stats}")),
+        }
         #[cfg(feature = "cuda")]
         crate::device::DeviceHeap::for_each(|name, heap| {
             sys::print_error(format_args!("millpond: device {name}\n{}", heap.stats()));
@@ -31,7 +39,7 @@ pub(crate) extern "C" fn write_at_exit() {
         let roomy = |limit: usize| limit.max(report.stats.bytes_held.saturating_add(ROOM_AT_EXIT));
         let page = picture::Page::with(report.clone());
         host::limit::set(report.stats.bytes_limit.map(roomy));
-        let path = path_from(path);
+        let path = process.into_iter().fold(path_from(path), with_process_id);
         if let Err(error) = replace_file(&path, page.to_string().as_bytes()) {
             let path = path.display();
             sys::print_error(format_args!(
@@ -39,4 +47,11 @@ pub(crate) extern "C" fn write_at_exit() {
             ));
         }
     }
+}
+
+fn is_preloaded() -> bool {
+    #[cfg(target_os = "linux")]
+    return host::process::serves_c() && sys::c_library::is_in_shared_library();
+    #[cfg(not(target_os = "linux"))]
+    false
 }

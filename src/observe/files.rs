@@ -2,6 +2,7 @@
 
 use crate::settings::OutputPath;
 use crate::sys;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -11,6 +12,16 @@ pub(super) fn path_from(setting: &OutputPath) -> PathBuf {
         .into();
     #[cfg(not(unix))]
     String::from_utf8_lossy(setting.as_bytes()).into_owned().into()
+}
+
+/// From `heap.html`, `heap.123.html`. A pipe or a device keeps its name, as nothing overwrites it.
+pub(super) fn with_process_id(path: PathBuf, id: u32) -> PathBuf {
+    if fs::metadata(&path).is_ok_and(|found| !found.is_file()) {
+        return path;
+    }
+    let mut ending = OsString::from(id.to_string());
+    ending.extend(path.extension().into_iter().flat_map(|extension| [".".as_ref(), extension]));
+    path.with_extension(ending)
 }
 
 /// Writes a file so that a kill half-way leaves the earlier one whole.

@@ -2,6 +2,8 @@
 //!
 //! Nothing here calls the global allocator, unwinds or leaves `errno` changed.
 
+#[cfg(target_os = "linux")]
+pub(crate) mod c_library;
 mod helper;
 mod lines;
 pub(crate) mod lock;

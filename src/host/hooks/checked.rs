@@ -5,7 +5,8 @@
 //! out. The heap's own lists are apart from the blocks, so only the seal can be overwritten.
 
 use super::calls::{Calls, Contents};
-use crate::host::geometry::{CLASSES, class_for};
+use crate::host::geometry::class_for;
+use crate::host::heap::seal::{seal, seal_of};
 use crate::host::{HEAP, is_bypassed};
 use crate::records::ShardedMap;
 use crate::sys::sync::AtomicUsize;
@@ -39,27 +40,6 @@ pub(super) static LIVE: ShardedMap<Shape> = ShardedMap::new();
 /// By a hash of the address: blocks that were freed, and whose memory may have left the heap.
 // ORDERING: Relaxed throughout. It only chooses between two messages.
 static FREED: [AtomicUsize; 1021] = [const { AtomicUsize::new(0) }; _];
-
-fn seal_of(addr: usize) -> u64 {
-    addr as u64 ^ 0xD1CE_5EA1_F4EE_B10C
-}
-
-/// # Safety
-///
-/// `addr` is a small block that nobody else is using.
-unsafe fn seal(addr: usize) {
-    // SAFETY: every class has at least eight bytes, aligned to eight.
-    unsafe { ptr::with_exposed_provenance_mut::<u64>(addr).write(seal_of(addr)) };
-}
-
-/// # Safety
-///
-/// `start` is the memory for a slab of `class`, which the caller has to itself.
-pub(crate) unsafe fn seal_slab(start: usize, class: usize) {
-    let (size, blocks) = (CLASSES[class].size as usize, usize::from(CLASSES[class].blocks));
-    // SAFETY: each is a block of that slab.
-    (0..blocks).for_each(|index| unsafe { seal(start + index * size) });
-}
 
 fn has_seal(layout: Layout) -> bool {
     !is_bypassed() && class_for(layout.size(), layout.align()).is_some()
@@ -152,12 +132,20 @@ fn retire(block: *mut u8, shape: Shape) {
         Some(found) => abort_with(format_args!(
             "wrong layout: the block at {block:p} has {found}, but was freed with {shape}"
         )),
-        None => stop_at_stranger(block, shape),
+        None => stop_at_stranger(block, format_args!(", of {shape},")),
     }
 }
 
+/// The layout of a live block, for C's `free`. Stops the program at any other pointer.
+#[cfg(target_os = "linux")]
+pub(crate) fn layout_of(block: *mut u8) -> Layout {
+    let found = LIVE.lock(block.addr()).get(block.addr());
+    let layout = found.and_then(|shape| Layout::from_size_align(shape.size, shape.align).ok());
+    layout.unwrap_or_else(|| stop_at_stranger(block, format_args!("")))
+}
+
 #[cold]
-fn stop_at_stranger(block: *mut u8, shape: Shape) -> ! {
+fn stop_at_stranger(block: *mut u8, described: fmt::Arguments<'_>) -> ! {
     let addr = block.addr();
     let is_around = |&(start, live): &(usize, Shape)| addr.wrapping_sub(start) < live.size;
     if let Some((start, _)) = LIVE.each().find_map(|live| live.iter().find(is_around)) {
@@ -168,7 +156,7 @@ fn stop_at_stranger(block: *mut u8, shape: Shape) -> ! {
     }
     let was_ours = addr != 0 && FREED[addr % FREED.len()].load(Relaxed) == addr;
     if was_ours || (addr.is_multiple_of(8) && HEAP.buffered().covers(addr)) {
-        abort_with(format_args!("double free: the block at {block:p}, of {shape}, is not live"));
+        abort_with(format_args!("double free: the block at {block:p}{described} is not live"));
     }
     abort_with(format_args!("foreign pointer: {block:p} is not a block of this heap"));
 }

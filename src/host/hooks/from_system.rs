@@ -7,12 +7,14 @@ use super::calls::{Calls, Contents, OnRefusal};
 use crate::host::HEAP;
 use crate::host::os_pages::refusal as os_refusal;
 use crate::host::upkeep::history;
+use crate::sys::reentry;
 use core::ptr::{self, NonNull};
 use std::alloc::{GlobalAlloc, Layout, System};
 
 /// Runs `obtain`, which replaces a block of `old` bytes with one of `size`, with every retry.
 fn serve<R: OnRefusal>(old: usize, size: usize, obtain: impl Fn() -> *mut u8) -> *mut u8 {
-    let from_system = || NonNull::new(obtain()).ok_or_else(|| os_refusal(size));
+    // Where `malloc` is this heap, that is where the system allocator leads.
+    let from_system = || NonNull::new(reentry::aside(&obtain)).ok_or_else(|| os_refusal(size));
     let attempt = || match size.saturating_sub(old) {
         0 => from_system(),
         growth => HEAP.limited().charged(growth, from_system),

@@ -6,7 +6,7 @@ mod budget_path;
 mod budgeted;
 mod calls;
 #[cfg(feature = "checked")]
-mod checked;
+pub(crate) mod checked;
 mod either;
 mod from_heap;
 mod from_system;
@@ -21,7 +21,7 @@ pub(crate) use budget_path::BudgetPath;
 pub(crate) use budgeted::{Budgeted, WholeHeap, expects_refusal, in_budget, outside_budgets};
 pub(crate) use calls::{Calls, Contents, OnRefusal};
 #[cfg(feature = "checked")]
-pub(crate) use checked::{Checked, seal_slab};
+pub(crate) use checked::Checked;
 pub(crate) use either::Either;
 pub(crate) use from_heap::FromHeap;
 pub(crate) use from_system::FromSystem;

@@ -3,6 +3,19 @@
 use super::{errno, keeping_errno};
 use core::ffi::{CStr, c_int};
 
+/// A thread can be cancelled in any of the calls here, but must not be in `malloc`.
+fn uncancelled<R>(calls: impl FnOnce() -> R) -> R {
+    const DISABLED: c_int = if cfg!(target_os = "macos") { 0 } else { 1 };
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
+    }
+    let mut before = 0;
+    pthread_setcancelstate(DISABLED, &mut before);
+    let result = keeping_errno(calls);
+    pthread_setcancelstate(before, &mut 0);
+    result
+}
+
 /// A file that is open for reading.
 pub(crate) struct File(c_int);
 
@@ -10,7 +23,7 @@ impl File {
     pub(crate) fn open(path: &CStr) -> Option<Self> {
         // SAFETY: `path` ends in a NUL.
         let open = || unsafe { libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) };
-        let descriptor = keeping_errno(open);
+        let descriptor = uncancelled(open);
         (descriptor >= 0).then(|| Self(descriptor))
     }
 
@@ -24,7 +37,7 @@ impl File {
 impl Drop for File {
     fn drop(&mut self) {
         // SAFETY: the descriptor is ours, and this is its only close.
-        keeping_errno(|| unsafe { libc::close(self.0) });
+        uncancelled(|| unsafe { libc::close(self.0) });
     }
 }
 
@@ -41,7 +54,7 @@ pub(crate) fn write_stderr(mut bytes: &[u8]) {
 }
 
 fn uninterrupted(mut transfer: impl FnMut() -> isize) -> Option<usize> {
-    keeping_errno(|| {
+    uncancelled(|| {
         loop {
             match usize::try_from(transfer()) {
                 Err(_) if errno() == libc::EINTR => {}

@@ -1,0 +1,29 @@
+//! Puts the heap's fork handlers ahead of every other library's.
+//!
+//! The first to be registered is the last to run before a fork. The heap has to be that one, since
+//! another library's handler may wait for a lock whose holder is about to call `malloc`. And the
+//! heap cannot leave it to its first call, which may come from inside `pthread_atfork`.
+
+use core::ffi::{c_int, c_void};
+use millpond::__malloc as heap;
+
+type Handler = Option<unsafe extern "C" fn()>;
+type Register = unsafe extern "C" fn(Handler, Handler, Handler, *mut c_void) -> c_int;
+
+/// What glibc's `pthread_atfork` calls.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __register_atfork(
+    before: Handler,
+    parent: Handler,
+    child: Handler,
+    library: *mut c_void,
+) -> c_int {
+    heap::watch_forks();
+    // SAFETY: the name ends in a NUL, glibc's function has this type, and null becomes `None`.
+    let next = unsafe {
+        let next = libc::dlsym(libc::RTLD_NEXT, c"__register_atfork".as_ptr());
+        core::mem::transmute::<*mut c_void, Option<Register>>(next)
+    };
+    // SAFETY: the arguments are the caller's, unchanged.
+    next.map_or(libc::ENOMEM, |next| unsafe { next(before, parent, child, library) })
+}

@@ -1,0 +1,194 @@
+//! `malloc` and its relatives: their rules for sizes, alignments and `errno`.
+//!
+//! Where the standards leave a choice, each does as the C library that it replaces. None calls
+//! another by its exported name, which a library further up may have taken.
+
+use super::fast_cache;
+use core::alloc::Layout;
+use core::ffi::{c_int, c_void};
+use core::ptr;
+use millpond::__malloc::{self as heap, ALIGN};
+
+const IS_GLIBC: bool = cfg!(target_env = "gnu");
+
+#[cold]
+fn fail(error: c_int) -> *mut c_void {
+    // SAFETY: the location is valid for as long as this thread runs.
+    unsafe { *libc::__errno_location() = error };
+    ptr::null_mut()
+}
+
+#[inline(always)]
+fn or_out_of_memory(block: *mut u8) -> *mut c_void {
+    if block.is_null() { fail(libc::ENOMEM) } else { block.cast() }
+}
+
+/// A request for nothing still gets a block of its own. `align` is a power of two.
+#[inline(always)]
+fn layout_for(size: usize, align: usize) -> Option<Layout> {
+    Layout::from_size_align(size.max(1), align.max(ALIGN)).ok()
+}
+
+/// Leaves `errno` alone.
+#[inline(always)]
+fn try_aligned(size: usize, align: usize) -> *mut u8 {
+    let Some(layout) = layout_for(size, align) else { return ptr::null_mut() };
+    let cached = fast_cache().and_then(|cache| cache.pop(layout.size(), layout.align()));
+    cached.unwrap_or_else(|| heap::allocate(layout))
+}
+
+/// `extern "C"` cannot unwind, so the fast path can jump here and needs no frame.
+#[inline(never)]
+extern "C" fn aligned(size: usize, align: usize) -> *mut c_void {
+    or_out_of_memory(try_aligned(size, align))
+}
+
+#[inline(never)]
+extern "C" fn allocate_slowly(size: usize) -> *mut c_void {
+    or_out_of_memory(layout_for(size, ALIGN).map_or(ptr::null_mut(), heap::allocate))
+}
+
+#[inline(always)]
+fn allocate(size: usize) -> *mut c_void {
+    match fast_cache().and_then(|cache| cache.pop(size, ALIGN)) {
+        Some(block) => block.cast(),
+        None => allocate_slowly(size),
+    }
+}
+
+/// # Safety
+///
+/// `block` is null, or is live and not used again.
+#[inline(always)]
+unsafe fn release(block: *mut c_void) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        if !block.is_null() && !fast_cache().is_some_and(|cache| cache.push(block.cast())) {
+            heap::release(block.cast());
+        }
+    }
+}
+
+/// # Safety
+///
+/// `block` is null or live. If the result is not null, or the size is zero, it is not used again.
+#[inline(always)]
+unsafe fn resize(block: *mut c_void, size: usize) -> *mut c_void {
+    if block.is_null() {
+        return allocate(size);
+    }
+    // SAFETY: as the caller promises.
+    unsafe {
+        if size == 0 && IS_GLIBC {
+            release(block);
+            return ptr::null_mut();
+        }
+        if let Some(moved) = fast_cache().and_then(|cache| cache.resize(block.cast(), size)) {
+            return moved.cast();
+        }
+        or_out_of_memory(heap::resize(block.cast(), size.max(1)))
+    }
+}
+
+fn page_size() -> usize {
+    // SAFETY: `getauxval` has no preconditions, and Linux always passes this entry.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn malloc(size: usize) -> *mut c_void {
+    allocate(size)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn calloc(count: usize, size: usize) -> *mut c_void {
+    let size = count.saturating_mul(size);
+    let Some(block) = fast_cache().and_then(|cache| cache.pop(size, ALIGN)) else {
+        let layout = layout_for(size, ALIGN);
+        return or_out_of_memory(layout.map_or(ptr::null_mut(), heap::allocate_zeroed));
+    };
+    // SAFETY: the block has at least that many bytes, and nobody else has it.
+    unsafe { block.write_bytes(0, size) };
+    block.cast()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn free(block: *mut c_void) {
+    // SAFETY: C's rules for the call are the ones that this needs.
+    unsafe { release(block) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn free_sized(block: *mut c_void, size: usize) {
+    heap::check_layout(block.cast(), size.max(1), ALIGN);
+    // SAFETY: as in `free`.
+    unsafe { release(block) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn free_aligned_sized(block: *mut c_void, align: usize, size: usize) {
+    heap::check_layout(block.cast(), size.max(1), align.max(ALIGN));
+    // SAFETY: as in `free`.
+    unsafe { release(block) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
+    // SAFETY: as in `free`.
+    unsafe { resize(block, size) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn reallocarray(block: *mut c_void, count: usize, size: usize) -> *mut c_void {
+    // SAFETY: as in `free`.
+    unsafe { resize(block, count.saturating_mul(size)) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aligned_alloc(align: usize, size: usize) -> *mut c_void {
+    if align.is_power_of_two() { aligned(size, align) } else { fail(libc::EINVAL) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn posix_memalign(result: *mut *mut c_void, align: usize, size: usize) -> c_int {
+    if !align.is_power_of_two() || align < size_of::<*mut c_void>() {
+        return libc::EINVAL;
+    }
+    let block = try_aligned(size, align);
+    if block.is_null() {
+        return libc::ENOMEM;
+    }
+    // SAFETY: the caller passes a place for the result.
+    unsafe { result.write(block.cast()) };
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn memalign(align: usize, size: usize) -> *mut c_void {
+    match align.checked_next_power_of_two() {
+        Some(rounded) if IS_GLIBC || rounded == align.max(1) => aligned(size, rounded),
+        _ => fail(libc::EINVAL),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn valloc(size: usize) -> *mut c_void {
+    aligned(size, page_size())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn pvalloc(size: usize) -> *mut c_void {
+    let page = page_size();
+    aligned(size.max(1).checked_next_multiple_of(page).unwrap_or(usize::MAX), page)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn malloc_usable_size(block: *mut c_void) -> usize {
+    if block.is_null() { 0 } else { heap::usable_size(block.cast()) }
+}
+
+/// The heap has no top at which to leave the padding.
+#[unsafe(no_mangle)]
+extern "C" fn malloc_trim(_padding: usize) -> c_int {
+    (heap::trim() != 0).into()
+}

@@ -1,0 +1,180 @@
+// The places from which glibc calls malloc and free. The argument names one. A failure is a hang,
+// a crash or a failed assertion.
+#define _GNU_SOURCE
+#include <assert.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define MIB (1 << 20)
+
+extern pthread_mutex_t early_lock;
+
+static void *before_libc;
+static void allocate_before_libc(void) { before_libc = strdup("early"); }
+__attribute__((used, section(".preinit_array"))) static void (*preinit)(void) = allocate_before_libc;
+
+// Large enough to take the heap's locks.
+static void churn(void) { free(realloc(malloc(400000), 5 * MIB)); }
+
+static pthread_t start(void *(*run)(void *), void *argument) {
+  pthread_t thread;
+  assert(pthread_create(&thread, NULL, run, argument) == 0);
+  return thread;
+}
+
+static void fork_often(void) {
+  for (int round = 0; round < 100; round++) {
+    int status, child = fork();
+    if (child == 0) {
+      churn();
+      _exit(fclose(fopen("/dev/null", "r")));
+    }
+    assert(waitpid(child, &status, 0) == child && status == 0);
+  }
+}
+
+// The settings hold although the first call came before there was an environment.
+static void loader(void) {
+  before_libc = realloc(before_libc, 1000);
+  assert(strcmp(before_libc, "early") == 0);
+  free(before_libc);
+  assert(malloc(300 * MIB) == NULL);
+  assert(dlsym(RTLD_DEFAULT, "absent") == NULL && strstr(dlerror(), "absent"));
+}
+
+static void *churn_with_early_lock(void *unused) {
+  for (;; usleep(50)) {
+    pthread_mutex_lock(&early_lock);
+    churn();
+    pthread_mutex_unlock(&early_lock);
+  }
+  return unused;
+}
+
+static void atfork(void) {
+  start(churn_with_early_lock, NULL);
+  fork_often();
+}
+
+static void *read_long_lines(void *stream) {
+  for (;; sched_yield()) {
+    char *line = NULL;
+    size_t size = 0;
+    rewind(stream);
+    assert(getline(&line, &size, stream) == MIB);
+    free(line);
+  }
+}
+
+static void *flush_all(void *unused) {
+  for (;; sched_yield()) fflush(NULL);
+  return unused;
+}
+
+static void streams(void) {
+  start(read_long_lines, fmemopen(memset(malloc(MIB), 'x', MIB), MIB, "r"));
+  start(flush_all, NULL);
+  fork_often();
+  _exit(0);
+}
+
+static void *open_and_close(void *first) {
+  for (int round = 0; round < 5; round++) {
+    void *libraries[40];
+    for (int index = 0; index < 40; index++) {
+      char name[32];
+      sprintf(name, "./tls%ld.so", (long)first + index);
+      assert((libraries[index] = dlopen(name, RTLD_NOW)));
+      ((void (*)(void))dlsym(libraries[index], "touch"))();
+      churn();
+    }
+    for (int index = 0; index < 40; index++) {
+      dlclose(libraries[index]);
+      churn();
+    }
+  }
+  return NULL;
+}
+
+// Each library makes every thread's table of thread-locals stale, and glibc mends it with malloc.
+static void tls(void) {
+  pthread_t other = start(open_and_close, (void *)40);
+  open_and_close(0);
+  pthread_join(other, NULL);
+}
+
+static pthread_key_t keys[100];
+
+static void free_and_set_again(void *block) {
+  free(block);
+  pthread_setspecific(keys[99], malloc(100));
+}
+
+static void *live_briefly(void *allocates) {
+  if (allocates) {
+    pthread_attr_t attributes;
+    pthread_getattr_np(pthread_self(), &attributes);
+    pthread_attr_destroy(&attributes);
+    pthread_setspecific(keys[99], strerror(-1) ? malloc(100) : NULL);
+    churn();
+  }
+  return NULL;
+}
+
+// The stacks overflow glibc's cache of them, so it frees with its lock held, on dying threads too.
+static void threads(void) {
+  for (int index = 0; index < 100; index++) pthread_key_create(&keys[index], free_and_set_again);
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  assert(malloc(20 * MIB));
+  for (long index = 0; index < 1000; index++) {
+    pthread_t thread;
+    pthread_attr_setstacksize(&attributes, (index % 7 * 5 + 1) * MIB);
+    assert(pthread_create(&thread, &attributes, live_briefly, (void *)(index / 100 % 2)) == 0);
+    if (index % 8 == 0) usleep(500);
+  }
+}
+
+static void *be_refused_while_cancelled(void *unused) {
+  pthread_cancel(pthread_self());
+  void *held = malloc(150 * MIB);
+  return held && !malloc(150 * MIB) ? unused : held;
+}
+
+static void cancel(void) {
+  void *result;
+  pthread_join(start(be_refused_while_cancelled, NULL), &result);
+  assert(result == NULL);
+}
+
+static void *hold_enough_for_a_purger(void *unused) {
+  assert(malloc(20 * MIB));
+  churn();
+  return unused;
+}
+
+// The process ends with its last thread, so the heap's own must not outlive the program's.
+static void main_exits(void) {
+  pthread_join(start(hold_enough_for_a_purger, NULL), NULL);
+  pthread_exit(NULL);
+}
+
+int main(int count, char **arguments) {
+#define CORNER(name) \
+  if (count == 2 && strcmp(arguments[1], #name) == 0) return name(), 0
+  CORNER(loader);
+  CORNER(atfork);
+  CORNER(streams);
+  CORNER(tls);
+  CORNER(threads);
+  CORNER(cancel);
+  CORNER(main_exits);
+  return 2;
+}

@@ -1,0 +1,260 @@
+//! What `millpond-malloc` builds C's `malloc` from. It is no part of the public API.
+//!
+//! A call goes through the same shell as Rust's, unless the heap itself is behind it. Then it is
+//! served [aside](host::aside), so that nothing comes round twice.
+
+use super::shell;
+use crate::host::aside::{self, Aside};
+use crate::host::geometry::{BINS_BY_SIZE, CLASSES, class_for, last_byte};
+use crate::host::heap::{Cache, Owned};
+use crate::host::hooks::{self, Calls, Contents};
+use crate::host::{self, homes, process, thread};
+use crate::sys::{self, reentry, unlikely};
+use core::alloc::Layout;
+use core::marker::PhantomData;
+use core::ptr;
+
+/// The least alignment of a block from `malloc`.
+pub const ALIGN: usize = 16;
+
+/// For the library's constructor.
+pub fn start() {
+    process::start_for_c();
+}
+
+/// Registers the heap's fork handlers, unless that has begun.
+pub fn watch_forks() {
+    process::watch_forks();
+}
+
+/// Where the calling thread's cache is kept. Whoever reads it has to use the result for one call of
+/// C's, on this thread.
+#[inline(always)]
+pub fn fast_cache_place() -> *const FastCache {
+    thread::fast_cache_place().cast()
+}
+
+/// The calling thread's cache. Each of its calls does nothing where it would have to be slow.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct FastCache(&'static Cache, PhantomData<*mut ()>);
+
+impl FastCache {
+    #[inline(always)]
+    fn class_for(self, size: usize, align: usize) -> Option<(Owned<'static>, usize)> {
+        let last = last_byte(size, align);
+        // SAFETY: a gate is zero, or the cache is this thread's and the gate is `SMALL_MAX`, which
+        // the table covers.
+        (last < self.0.gate()).then(|| unsafe {
+            (Owned::new(self.0), BINS_BY_SIZE.get_unchecked(last / 8)[0].into())
+        })
+    }
+
+    #[inline(always)]
+    fn class_of(self, block: *mut u8) -> Option<(Owned<'static>, usize)> {
+        let class = host::class_at(block.addr())?;
+        // SAFETY: the gate is open, so the cache is this thread's.
+        (self.0.gate() != 0 && !hooks::is_marked(block))
+            .then(|| (unsafe { Owned::new(self.0) }, class))
+    }
+
+    /// A block. `align` is a power of two.
+    #[inline(always)]
+    pub fn pop(self, size: usize, align: usize) -> Option<*mut u8> {
+        let (own, class) = self.class_for(size, align)?;
+        // SAFETY: the table's first column has classes.
+        unsafe { own.pop(class) }.map(ptr::with_exposed_provenance_mut)
+    }
+
+    /// Whether the block was taken.
+    ///
+    /// # Safety
+    ///
+    /// `block` is live, and if it is taken is not used again.
+    #[inline(always)]
+    pub unsafe fn push(self, block: *mut u8) -> bool {
+        use crate::host::geometry::{CLASS_COUNT, TINY_CLASSES};
+        let Some((own, class)) = self.class_of(block) else { return false };
+        let bin = match homes::is_foreign(block.addr(), self.0.home()) {
+            true => unlikely(if class < TINY_CLASSES { CLASS_COUNT + class } else { class }),
+            false => class,
+        };
+        // SAFETY: the bin is one of the block's class, and the caller gives the block up.
+        unsafe { own.push(bin, block.expose_provenance()) }
+    }
+
+    /// A block of `size` bytes with this one's contents.
+    ///
+    /// # Safety
+    ///
+    /// `block` is live, and after a result is not used again.
+    #[inline(always)]
+    pub unsafe fn resize(self, block: *mut u8, size: usize) -> Option<*mut u8> {
+        let ((own, old), (_, new)) = (self.class_of(block)?, self.class_for(size, ALIGN)?);
+        if old == new {
+            own.add_other_allocations(1);
+            return Some(block);
+        }
+        // SAFETY: `new` is a class. The blocks are distinct and both have the bytes that are
+        // copied, and the caller gives up the old one.
+        unsafe {
+            let moved = ptr::with_exposed_provenance_mut(own.pop(new)?);
+            ptr::copy_nonoverlapping(block, moved, size.min(CLASSES[old].size as usize));
+            if !self.push(block) {
+                release(block);
+            }
+            Some(moved)
+        }
+    }
+}
+
+/// A block, or null.
+pub fn allocate(layout: Layout) -> *mut u8 {
+    allocate_as(layout, Contents::Any)
+}
+
+/// A block of zeros, or null.
+pub fn allocate_zeroed(layout: Layout) -> *mut u8 {
+    allocate_as(layout, Contents::Zeroed)
+}
+
+#[inline(always)]
+fn allocate_as(layout: Layout, contents: Contents) -> *mut u8 {
+    if reentry::is_aside() || !process::is_ready_for_c() {
+        return Aside::allocate(layout, contents);
+    }
+    // SAFETY: the two are those of a layout.
+    let block = unsafe {
+        match contents {
+            Contents::Any => shell::allocate(layout.size(), layout.align()),
+            Contents::Zeroed => shell::allocate_zeroed(layout.size(), layout.align()),
+        }
+    };
+    if host::is_bypassed() && !block.is_null() {
+        aside::set_counted(block, layout, true);
+    }
+    block
+}
+
+/// Who has to hear of a block's end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Keeper {
+    Heap,
+    /// The block is aside, and the hooks have counted it.
+    Bypass,
+    Aside,
+}
+
+/// `None` for a foreign pointer. With `checked`, that stops the program.
+#[inline(always)]
+fn find(block: *mut u8) -> Option<(Keeper, Layout)> {
+    let in_heap = host::layout_of(block);
+    if in_heap.is_none()
+        && let Some((layout, is_counted)) = aside::find(block)
+    {
+        return Some((if is_counted { Keeper::Bypass } else { Keeper::Aside }, layout));
+    }
+    // It has to be the very layout that the block was given.
+    #[cfg(feature = "checked")]
+    return Some((Keeper::Heap, hooks::checked::layout_of(block)));
+    #[cfg(not(feature = "checked"))]
+    in_heap.map(|layout| (Keeper::Heap, layout))
+}
+
+/// The layout with C's alignment, if the block's keeper takes it for the same. If not, the block is
+/// one of Rust's that C was given.
+#[inline(always)]
+fn with_c_alignment(block: *mut u8, keeper: Keeper, layout: Layout) -> Option<Layout> {
+    let raised = layout.align_to(ALIGN).ok()?;
+    let goes_by_class = keeper == Keeper::Heap && !cfg!(feature = "checked");
+    let is_same_class = class_for(layout.size(), layout.align()) == class_for(layout.size(), ALIGN);
+    (raised == layout || (goes_by_class && is_same_class && block.addr().is_multiple_of(ALIGN)))
+        .then_some(raised)
+}
+
+/// Leaves a foreign pointer alone.
+///
+/// # Safety
+///
+/// If `block` is one of this heap's, it is live and is not used again.
+#[inline(never)]
+pub unsafe extern "C" fn release(block: *mut u8) {
+    let Some((keeper, layout)) = find(block) else { return };
+    if keeper == Keeper::Bypass {
+        aside::set_counted(block, layout, false);
+    }
+    // SAFETY: the block is live, and its keeper knows it by this layout.
+    unsafe {
+        match keeper {
+            Keeper::Aside => Aside::release(block, layout),
+            _ => reentry::without_spawning(|| shell::release(block, layout.size(), layout.align())),
+        }
+    }
+}
+
+/// A block of `size` bytes with this one's contents, or else null, which leaves this one as it was.
+///
+/// # Safety
+///
+/// `size` is not zero. If `block` is one of this heap's, it is live, and unless the result is null
+/// it is not used again.
+#[inline(never)]
+pub unsafe extern "C" fn resize(block: *mut u8, size: usize) -> *mut u8 {
+    let Some((keeper, found)) = find(block) else {
+        sys::abort_with(format_args!("realloc: {block:p} is not a block of this heap"));
+    };
+    let Ok(new) = Layout::from_size_align(size, found.align().max(ALIGN)) else {
+        return ptr::null_mut();
+    };
+    // SAFETY: the block is live, its keeper knows it by `old`, and `new` is a layout. A block that
+    // is copied to is distinct, and both have the bytes.
+    unsafe {
+        let Some(old) = with_c_alignment(block, keeper, found) else {
+            let moved = allocate(new);
+            if !moved.is_null() {
+                ptr::copy_nonoverlapping(block, moved, found.size().min(size));
+                release(block);
+            }
+            return moved;
+        };
+        match keeper {
+            Keeper::Aside => Aside::resize(block, old, size),
+            Keeper::Heap => shell::resize(block, old.size(), old.align(), size),
+            Keeper::Bypass => {
+                aside::set_counted(block, old, false);
+                let moved = shell::resize(block, old.size(), old.align(), size);
+                let (live, layout) = if moved.is_null() { (block, old) } else { (moved, new) };
+                aside::set_counted(live, layout, true);
+                moved
+            }
+        }
+    }
+}
+
+/// How many bytes of a live block may be used. Zero for a foreign pointer.
+#[inline]
+pub fn usable_size(block: *mut u8) -> usize {
+    find(block).map_or(0, |(_, layout)| layout.size())
+}
+
+/// With `checked`, stops the program unless `block` is null or has this size and alignment.
+#[inline(always)]
+pub fn check_layout(block: *mut u8, size: usize, align: usize) {
+    if cfg!(feature = "checked")
+        && !block.is_null()
+        && let Some((_, found)) = find(block)
+        && (found.size() != size || found.align() < align)
+    {
+        sys::abort_with(format_args!(
+            "wrong layout: the block at {block:p} has size {} and alignment {}, but was freed with \
+             size {size} and alignment {align}",
+            found.size(),
+            found.align()
+        ));
+    }
+}
+
+/// Gives all free memory back to the OS, and returns the bytes.
+pub fn trim() -> usize {
+    if process::is_ready_for_c() { host::trim() } else { 0 }
+}
