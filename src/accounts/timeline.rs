@@ -13,6 +13,8 @@ pub(crate) struct Point {
     pub(crate) in_use: usize,
     pub(crate) held: usize,
     pub(crate) limit: Option<usize>,
+    /// The process's. It is read less often than the rest.
+    pub(crate) resident: Option<usize>,
 }
 
 /// Time is cut into periods, each of which keeps its highest point and its last. When the points
@@ -29,7 +31,7 @@ pub(crate) struct Points {
 impl Points {
     const fn new() -> Self {
         // All zero, so that a static of it costs no memory until it is written.
-        let blank = Point { time: Duration::ZERO, in_use: 0, held: 0, limit: None };
+        let blank = Point { time: Duration::ZERO, in_use: 0, held: 0, limit: None, resident: None };
         Self { start: Duration::ZERO, doublings: 0, len: 0, points: [blank; MOST_POINTS] }
     }
 
@@ -53,7 +55,7 @@ impl Points {
             if (last.held, last.in_use) > (peak.held, peak.in_use) {
                 *peak = *last;
             }
-            *last = point;
+            *last = Point { resident: point.resident.or(last.resident), ..point };
         } else {
             (self.points[self.len], self.len) = (point, self.len + 1);
         }
@@ -67,15 +69,26 @@ impl Timeline {
         Self(Locked::new(Points::new()))
     }
 
-    /// Adds the present, unless another thread is doing so.
+    #[allow(dead_code, reason = "only a device heap has no resident memory")]
     pub(crate) fn note(&self, in_use: usize, held: usize, limit: Option<usize>) {
+        self.note_with_resident(in_use, held, limit, None);
+    }
+
+    /// Adds the present, unless another thread is doing so.
+    pub(crate) fn note_with_resident(
+        &self,
+        in_use: usize,
+        held: usize,
+        limit: Option<usize>,
+        resident: Option<usize>,
+    ) {
         let Some(mut points) = self.0.try_lock() else { return };
         let now = sys::now();
         if points.len == 0 {
             points.start = now;
         }
         let time = now.saturating_sub(points.start);
-        points.add(Point { time, in_use, held, limit });
+        points.add(Point { time, in_use, held, limit, resident });
     }
 
     pub(crate) fn copy(&self) -> Points {
@@ -103,6 +116,7 @@ mod tests {
             in_use: 0,
             held: if millis == 31_337 { 1 << 30 } else { 1000 },
             limit: None,
+            resident: None,
         };
         (0..100_000).for_each(|millis| points.add(at(millis)));
         assert!(points.all().contains(&at(31_337)) && points.all().ends_with(&[at(99_999)]));

@@ -1,13 +1,14 @@
-//! What is in use and what is cached, by class.
+//! What is in use and what is cached, by class, and the largest budgets.
 
 use super::HEAP;
 use super::geometry::{CLASS_COUNT, SMALL_MAX};
 use super::heap::ClassUse;
+use crate::accounts::budgets::{Listed, MOST_LISTED, TREE};
 use crate::stats::{Bytes, Stats};
 use core::fmt;
 
-/// What the host heap has in use and cached, by size class. It prints as a table, without taking
-/// any memory.
+/// What the host heap has in use and cached, by size class, and the 16 largest budgets. It prints as
+/// a table, without taking any memory.
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct HostReport {
@@ -18,11 +19,30 @@ pub struct HostReport {
     pub(crate) pooled: usize,
     #[cfg_attr(feature = "serde", serde(rename = "bytes_in_free_pages"))]
     pub(crate) buffered: usize,
+    #[cfg_attr(feature = "serde", serde(serialize_with = "listed_budgets"))]
+    budgets: [Option<Listed>; MOST_LISTED],
 }
 
 #[cfg(feature = "serde")]
 fn used_classes<S: serde::Serializer>(classes: &[ClassUse], out: S) -> Result<S::Ok, S::Error> {
     out.collect_seq(classes.iter().filter(|class| class.slab_bytes != 0).collect::<Vec<_>>())
+}
+
+#[cfg(feature = "serde")]
+fn listed_budgets<S: serde::Serializer>(all: &[Option<Listed>], out: S) -> Result<S::Ok, S::Error> {
+    use serde::ser::SerializeSeq;
+    #[derive(serde::Serialize)]
+    struct Budget<'a> {
+        name: &'a str,
+        used: usize,
+        peak: usize,
+        limit: Option<usize>,
+    }
+    let mut listed = out.serialize_seq(Some(all.iter().flatten().count()))?;
+    for &Listed { ref name, used, peak, limit } in all.iter().flatten() {
+        listed.serialize_element(&Budget { name: name.as_str(), used, peak, limit })?;
+    }
+    listed.end()
 }
 
 /// The size of the blocks that a row is about.
@@ -40,12 +60,19 @@ pub(crate) struct Row {
 
 impl HostReport {
     pub(super) fn take() -> Self {
+        let largest = TREE.largest();
         Self {
-            stats: HEAP.stats(),
+            stats: super::limit::stats(),
+            budgets: core::array::from_fn(|rank| largest.get(rank).copied()),
             classes: HEAP.class_use(),
             pooled: HEAP.cached_large_bytes(),
             buffered: HEAP.buffered().cached_bytes(),
         }
+    }
+
+    /// Largest first.
+    pub(crate) fn budgets(&self) -> impl Iterator<Item = &Listed> {
+        self.budgets.iter().flatten()
     }
 
     pub(crate) fn large_in_use(&self) -> usize {
@@ -110,6 +137,22 @@ impl fmt::Display for HostReport {
             writeln!(f, "  {name:<46}{:>12}", Bytes(bytes))?;
         }
         let (in_use, held) = (Bytes(self.stats.bytes_in_use), Bytes(self.stats.bytes_held));
-        write!(f, "  {:<22}{in_use:>12}{held:>24}", "total")
+        write!(f, "  {:<22}{in_use:>12}{held:>24}", "total")?;
+        if let Some(resident) = self.stats.bytes_resident {
+            write!(f, "\n  {:<46}{:>12}", "resident, the whole process", Bytes(resident))?;
+        }
+        if self.budgets().next().is_some() {
+            write!(f, "\n\n{:>12}{:>12}{:>12}  largest budgets", "used", "peak", "limit")?;
+        }
+        for budget in self.budgets() {
+            write!(f, "\n{:>12}{:>12}", Bytes(budget.used), Bytes(budget.peak))?;
+            match budget.limit {
+                Some(limit) => write!(f, "{:>12}", Bytes(limit))?,
+                None => write!(f, "{:>12}", "none")?,
+            }
+            // Quoted, so that a name cannot make a row of its own.
+            write!(f, "  {:?}", budget.name)?;
+        }
+        Ok(())
     }
 }

@@ -55,8 +55,9 @@ type Estimate = (CallStackId, Option<Box<str>>, Values);
 fn estimates(totals: &Totals) -> Option<Vec<Estimate>> {
     let mut in_use = BTreeMap::<(CallStackId, Option<Box<str>>), Sum>::new();
     samples::for_each(|marked| match marked {
-        Marked::Sample { run, stack, size, blocks_meant } if run == totals.run => {
-            let [blocks, bytes] = in_use.entry((stack, None)).or_default();
+        Marked::Sample { run, stack, size, blocks_meant, budget } if run == totals.run => {
+            let budget = budget.map(|name| name.as_str().into());
+            let [blocks, bytes] = in_use.entry((stack, budget)).or_default();
             (*blocks, *bytes) = (*blocks + blocks_meant, *bytes + blocks_meant * size as f64);
         }
         _ => {}

@@ -19,6 +19,7 @@ mod harness;
 mod lifecycle;
 mod limit;
 mod listeners;
+mod observing;
 #[cfg(target_os = "linux")]
 mod os;
 mod output;
@@ -52,6 +53,7 @@ fn main() -> std::process::ExitCode {
         lifecycle::cases(),
         limit::cases(),
         listeners::cases(),
+        observing::cases(),
         output::cases(),
         #[cfg(feature = "profile")]
         profile::cases(),

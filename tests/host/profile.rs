@@ -17,6 +17,14 @@ pub fn cases() -> Vec<Case> {
         case(a_new_run_forgets_the_old),
         case(the_formats_have_our_frames_trimmed),
         case(reading_it_takes_nothing_from_a_full_heap),
+        #[cfg(target_os = "linux")]
+        case(naming_after_a_refusal_takes_little).native().pooled().judged(|outcome| {
+            outcome.assert_success();
+            outcome.assert_says(&["top call sites"]);
+        }),
+        #[cfg(target_os = "linux")]
+        case(readers_leave_nothing_resident).native().pooled(),
+        case(a_heaps_own_snapshot_keeps_the_largest_stacks),
         case(other_threads_panic_and_take_backtraces),
         case(leaks_and_exits).env("MILLPOND_PROFILE", "heap").judged(|outcome| {
             outcome.assert_success();
@@ -159,6 +167,61 @@ fn reading_it_takes_nothing_from_a_full_heap() {
     let grow =
         move || (0..500).map(|_| sites[0].function.push('!')).count() + sites[0].function.len();
     assert_eq!(thread::spawn(grow).join().unwrap(), 1000 + "host::profile::leak".len());
+}
+
+#[cfg(target_os = "linux")]
+fn naming_after_a_refusal_takes_little() {
+    let status = |field: &str| -> usize {
+        let text = std::fs::read_to_string("/proc/self/status").unwrap();
+        text.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    };
+    profile::start();
+    let _kept = hoard(30 * MIB);
+    HEAP.set_limit(Some(32 * MIB));
+    let before = status("RssAnon:");
+    assert!(Vec::<u8>::new().try_reserve(4 * MIB).is_err());
+    // Code that ran for the first time is resident too, and still is. A mapped file would be gone.
+    let growth = (status("VmHWM:") - status("RssFile:")).saturating_sub(before);
+    assert!(growth * KIB < 2 * MIB, "{growth} KiB");
+}
+
+#[cfg(target_os = "linux")]
+fn readers_leave_nothing_resident() {
+    const READERS: usize = 4;
+    profile::start();
+    let (_kept, step) = (hoard(MIB), std::sync::Barrier::new(READERS + 1));
+    let read = || {
+        step.wait();
+        step.wait();
+        profile::snapshot().unwrap().write_pprof(std::io::sink()).unwrap();
+        step.wait();
+        step.wait();
+    };
+    let [before, after] = thread::scope(|scope| {
+        (0..READERS).for_each(|_| _ = scope.spawn(read));
+        [(); 2].map(|()| (step.wait(), crate::os::resident(), step.wait()).1)
+    });
+    // What remains is the depth that their stacks reached, and the marks' counts.
+    assert!(after < before + READERS * 400 * KIB, "from {before} to {after}");
+}
+
+fn a_heaps_own_snapshot_keeps_the_largest_stacks() {
+    /// Each number has a stack of its own.
+    #[inline(never)]
+    fn branch(number: usize) {
+        match number {
+            1 => leak(8, 8),
+            _ if number.is_multiple_of(2) => (branch(black_box(number / 2)), black_box(0_u8)).0,
+            _ => (branch(black_box(number / 2)), black_box(1_u64)).0,
+        }
+    }
+    profile::start_with_interval(1);
+    (2048..4096).for_each(branch);
+    let _kept = hoard(20_000);
+    let page = millpond::picture();
+    assert!(page.contains("<title>host::profile::hoard: 19.5 KiB"), "{page}");
+    assert!(page.contains("<title>(stack not recorded): "), "{page}");
+    assert_eq!(bytes_of(&profile::snapshot().unwrap(), "::leak"), 2048 * 8);
 }
 
 fn other_threads_panic_and_take_backtraces() {

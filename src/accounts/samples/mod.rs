@@ -15,6 +15,7 @@ pub(crate) mod chunks;
 pub(crate) mod strata;
 pub(crate) mod walk;
 
+use super::budgets::{Name, current};
 use crate::records::ShardedMap;
 use crate::sys::Locked;
 use crate::sys::sync::Ordering::Relaxed;
@@ -34,6 +35,7 @@ pub(crate) enum Marked {
         stack: CallStackId,
         size: usize,
         blocks_meant: f64,
+        budget: Option<Name>,
     },
     /// The profiler's own, from this one of the [`chunks`].
     Scratch {
@@ -53,17 +55,23 @@ struct Entry {
 // SAFETY: every field is a number.
 unsafe impl Zeroable for Entry {}
 
-impl From<Entry> for Marked {
-    fn from(Entry { run, stack, size, blocks_meant }: Entry) -> Self {
-        if run == 0 {
-            Self::Scratch { chunk: size }
-        } else {
-            Self::Sample { run, stack, size, blocks_meant }
+impl Entry {
+    /// `budget` is asked only for a sample.
+    #[inline]
+    fn marked(self, budget: impl FnOnce() -> Option<Name>) -> Marked {
+        match self {
+            Self { run: 0, size, .. } => Marked::Scratch { chunk: size },
+            Self { run, stack, size, blocks_meant } => {
+                Marked::Sample { run, stack, size, blocks_meant, budget: budget() }
+            }
         }
     }
 }
 
 static MARKED: ShardedMap<Entry> = ShardedMap::new();
+/// The budgets of the samples that were taken in one. A name is kept only while its block lives,
+/// since a server may make a new one for each request. Locked under the block's shard of `MARKED`.
+static BUDGETS: ShardedMap<Name> = ShardedMap::new();
 /// Counts of marked blocks by page, wrapping at 4 GiB. Written under the lock of the page's shard.
 // ORDERING: Relaxed throughout. Whoever frees a block comes after the call that marked it.
 static BY_PAGE: [AtomicU8; 1 << 20] = [const { AtomicU8::new(0) }; _];
@@ -105,11 +113,12 @@ pub(crate) fn stop() {
 
 /// Records a block that the calling thread was just granted, which stands for `blocks_meant`.
 pub(crate) fn add(addr: usize, size: usize, blocks_meant: f64) {
+    let budget = current::name();
     walk::with_stack(|frames| {
         let mut stacks = CALL_STACKS.lock();
         let (run, stack) = (stacks.run, stacks.count(frames, size, blocks_meant));
         let has_room = MARKED.lock(addr).len() < MOST_PER_SHARD;
-        if !(has_room && put(addr, Marked::Sample { run, stack, size, blocks_meant })) {
+        if !(has_room && put(addr, Marked::Sample { run, stack, size, blocks_meant, budget })) {
             stacks.dropped += 1;
         }
     });
@@ -118,13 +127,17 @@ pub(crate) fn add(addr: usize, size: usize, blocks_meant: f64) {
 /// `false` if the OS has no memory for the entry.
 pub(crate) fn put(addr: usize, marked: Marked) -> bool {
     let entry = match marked {
-        Marked::Sample { run, stack, size, blocks_meant } => {
+        Marked::Sample { run, stack, size, blocks_meant, .. } => {
             Entry { run, stack, size, blocks_meant }
         }
         Marked::Scratch { chunk } => Entry { size: chunk, ..Entry::default() },
     };
     let mut shard = MARKED.lock(addr);
     let is_in = shard.insert(addr, entry);
+    if let (true, Marked::Sample { budget: Some(name), .. }) = (is_in, marked) {
+        // Without room for its name it still counts.
+        let _ = BUDGETS.lock(addr).insert(addr, name);
+    }
     for count in counts_of(addr) {
         count.store(count.load(Relaxed).saturating_add(is_in.into()), Relaxed);
     }
@@ -132,17 +145,23 @@ pub(crate) fn put(addr: usize, marked: Marked) -> bool {
 }
 
 pub(crate) fn get(addr: usize) -> Option<Marked> {
-    MARKED.lock(addr).get(addr).map(Marked::from)
+    let shard = MARKED.lock(addr);
+    Some(shard.get(addr)?.marked(|| BUDGETS.lock(addr).get(addr)))
 }
 
 #[inline]
 pub(crate) fn take(addr: usize) -> Option<Marked> {
-    let mut shard = is_marked(addr).then(|| MARKED.lock(addr))?;
+    if is_marked(addr) { unmark(addr) } else { None }
+}
+
+#[inline(never)]
+fn unmark(addr: usize) -> Option<Marked> {
+    let mut shard = MARKED.lock(addr);
     let entry = shard.remove(addr)?;
     for count in counts_of(addr).into_iter().filter(|count| count.load(Relaxed) != u8::MAX) {
         count.store(count.load(Relaxed) - 1, Relaxed);
     }
-    Some(entry.into())
+    Some(entry.marked(|| BUDGETS.lock(addr).remove(addr)))
 }
 
 /// What the stacks of the latest run have allocated.
@@ -173,12 +192,16 @@ pub(crate) fn frames_of(
     Some(&to[..depth])
 }
 
-/// Calls `visit` with each marked block, under no lock. `None` if the OS has no memory for a copy.
+/// Calls `visit` with each sample, under no lock. `None` if the OS has no memory for a copy.
 pub(crate) fn for_each(mut visit: impl FnMut(Marked)) -> Option<()> {
     for shard in MARKED.each() {
         let copy = shard.try_clone()?;
         drop(shard);
-        copy.iter().for_each(|(_, entry)| visit(entry.into()));
+        // A block that is freed meanwhile is left out.
+        copy.iter()
+            .filter(|(_, entry)| entry.run != 0)
+            .filter_map(|(addr, _)| get(addr))
+            .for_each(&mut visit);
     }
     Some(())
 }
@@ -186,11 +209,13 @@ pub(crate) fn for_each(mut visit: impl FnMut(Marked)) -> Option<()> {
 pub(crate) fn lock_for_fork() {
     CALL_STACKS.lock_for_fork();
     MARKED.lock_for_fork();
+    BUDGETS.lock_for_fork();
     chunks::OPEN.lock_for_fork();
 }
 
 pub(crate) fn unlock_after_fork() {
     chunks::OPEN.unlock_after_fork();
+    BUDGETS.unlock_after_fork();
     MARKED.unlock_after_fork();
     CALL_STACKS.unlock_after_fork();
 }

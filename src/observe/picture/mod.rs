@@ -1,5 +1,6 @@
 //! The heaps as one HTML page, with inline SVG, no script and no network use.
 
+mod budgets;
 mod classes;
 #[cfg(feature = "profile")]
 mod flame;
@@ -7,8 +8,8 @@ mod over_time;
 #[cfg(feature = "cuda")]
 mod segments;
 
+use super::unhindered;
 use crate::accounts::Points;
-use crate::host::limit::overdrawing;
 use crate::host::{self, HostReport, TIMELINE};
 use crate::stats::{Bytes, Stats};
 use core::fmt::{self, Display, Formatter, Write};
@@ -19,19 +20,19 @@ use std::path::Path;
 const WIDTH: f64 = 1000.0;
 
 /// A self-contained HTML page of the host heap and every device heap: use over time against the
-/// limit, use by size class, the profile's flame graph, and each device's segments.
+/// limit, use by size class, the largest budgets, the profile's flame graph, and each device's
+/// segments. It works on a full heap.
 pub fn picture() -> String {
-    overdrawing(|| Page::with(host::report()).to_string())
+    unhindered(|| Page::with(host::report()).to_string())
 }
 
 /// Writes [`picture`] to a file.
 pub fn write_picture(path: impl AsRef<Path>) -> io::Result<()> {
     let path = path.as_ref();
-    overdrawing(|| super::files::replace_file(path, picture().as_bytes()))
+    unhindered(|| super::files::replace_file(path, picture().as_bytes()))
 }
 
 /// Outside text, such as a tag or a symbol, made safe for an element or an attribute.
-#[allow(dead_code, reason = "only a profile and a device have outside text")]
 struct Text<'a>(&'a str);
 
 impl Display for Text<'_> {
@@ -52,7 +53,8 @@ pub(super) struct Page {
 
 impl Page {
     pub(super) fn with(host: HostReport) -> Self {
-        TIMELINE.note(host.stats.bytes_in_use, host.stats.bytes_held, host.stats.bytes_limit);
+        let Stats { bytes_in_use, bytes_held, bytes_limit, bytes_resident, .. } = host.stats;
+        TIMELINE.note_with_resident(bytes_in_use, bytes_held, bytes_limit, bytes_resident);
         Self { host, points: TIMELINE.copy() }
     }
 }
@@ -62,6 +64,7 @@ impl Display for Page {
         write!(f, "{}<h2>Host heap</h2>", include_str!("head.html"))?;
         write_figures(f, &self.host.stats)?;
         over_time::draw(f, self.points.all())?;
+        budgets::draw(f, &self.host)?;
         classes::draw(f, &self.host)?;
         #[cfg(feature = "profile")]
         if let Ok(snapshot) = crate::profile::Snapshot::take_largest() {
@@ -87,17 +90,20 @@ impl Display for Page {
 }
 
 fn write_figures(f: &mut Formatter<'_>, stats: &Stats) -> fmt::Result {
-    let limit = stats.bytes_limit.map(Bytes);
-    let figures: [(&str, &dyn Display); 7] = [
-        ("in use", &Bytes(stats.bytes_in_use)),
-        ("held", &Bytes(stats.bytes_held)),
-        ("peak held", &Bytes(stats.max_bytes_held)),
-        ("limit", limit.as_ref().map_or(&"none", |limit| limit)),
-        ("allocations", &stats.num_allocs),
-        ("retries", &stats.num_retries),
-        ("refusals", &stats.num_failures),
+    let (limit, resident) = (stats.bytes_limit.map(Bytes), stats.bytes_resident.map(Bytes));
+    let figures: [(&str, Option<&dyn Display>); 8] = [
+        ("in use", Some(&Bytes(stats.bytes_in_use))),
+        ("held", Some(&Bytes(stats.bytes_held))),
+        ("resident", resident.as_ref().map(|bytes| bytes as _)),
+        ("peak held", Some(&Bytes(stats.max_bytes_held))),
+        ("limit", Some(limit.as_ref().map_or(&"none", |limit| limit))),
+        ("allocations", Some(&stats.num_allocs)),
+        ("retries", Some(&stats.num_retries)),
+        ("refusals", Some(&stats.num_failures)),
     ];
     f.write_str("<dl>")?;
-    figures.iter().try_for_each(|(name, value)| write!(f, "<div><dt>{name}<dd>{value}</div>"))?;
+    for (name, value) in figures {
+        value.iter().try_for_each(|value| write!(f, "<div><dt>{name}<dd>{value}</div>"))?;
+    }
     f.write_str("</dl>\n")
 }

@@ -1,4 +1,4 @@
-//! Bytes in use and held over time, against the limit.
+//! Bytes in use, held and resident over time, against the limit.
 
 use super::WIDTH;
 use crate::accounts::Point;
@@ -14,7 +14,8 @@ type Figure = fn(&Point) -> usize;
 
 pub(super) fn draw(f: &mut Formatter<'_>, points: &[Point]) -> fmt::Result {
     let Some(last) = points.last() else { return Ok(()) };
-    let peak = points.iter().map(|point| point.held).max().unwrap_or(0).max(1 << 10);
+    let peak =
+        points.iter().map(|it| it.held.max(it.resident.unwrap_or(0))).fold(1 << 10, usize::max);
     // A limit far above the use would flatten everything else.
     let near = |limit: &usize| limit / 16 <= peak;
     let highest = points.iter().filter_map(|point| point.limit).filter(near).fold(peak, usize::max);
@@ -26,6 +27,10 @@ pub(super) fn draw(f: &mut Formatter<'_>, points: &[Point]) -> fmt::Result {
     let y = |bytes: usize| BOTTOM - (BOTTOM - TOP) * bytes as f64 / top;
 
     f.write_str("<h3>Over time <small><i class=used></i>in use<i class=held></i>held")?;
+    let readings = || points.iter().filter_map(|point| Some((x(point), y(point.resident?))));
+    if readings().next().is_some() {
+        f.write_str("<i class=resident></i>resident, the whole process")?;
+    }
     write!(f, "<i class=limit></i>limit</small></h3><svg viewBox='0 0 {WIDTH} 198'>")?;
     for line in 0..=GRID_LINES {
         let (bytes, share) = (step.saturating_mul(line), line as f64 / GRID_LINES as f64);
@@ -40,7 +45,9 @@ pub(super) fn draw(f: &mut Formatter<'_>, points: &[Point]) -> fmt::Result {
         points.iter().try_for_each(|it| write!(f, "H{:.1}V{:.1}", x(it), y(bytes_of(it))))?;
         write!(f, "H{WIDTH}V{BOTTOM}Z'/>")?;
     }
-    f.write_str("<path class=limit d='")?;
+    f.write_str("<polyline class=resident points='")?;
+    readings().try_for_each(|(x, y)| write!(f, "{x:.1},{y:.1} "))?;
+    f.write_str("'/><path class=limit d='")?;
     for run in points.chunk_by(|before, after| before.limit == after.limit) {
         if let Some(limit) = run[0].limit.filter(near) {
             write!(f, "M{:.1} {:.1}H{:.1}", x(&run[0]), y(limit), x(&run[run.len() - 1]))?;

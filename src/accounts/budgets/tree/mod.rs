@@ -18,7 +18,6 @@
 mod admission;
 mod balance;
 mod bells;
-#[allow(dead_code, reason = "for the reports")]
 mod listing;
 mod name;
 mod record;

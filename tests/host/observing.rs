@@ -1,0 +1,105 @@
+//! The report, the metrics and the picture: resident memory, budgets, and a full heap.
+
+use crate::block::Block;
+use crate::harness::{Case, case};
+use crate::{HEAP, KIB, MIB};
+use millpond::budget::{Budget, WhenOver};
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case(they_work_on_a_full_heap),
+        case(they_work_on_a_full_heap).env("MILLPOND_BYPASS", "1"),
+        case(they_work_in_a_full_budget_and_cost_it_nothing),
+        case(they_show_what_is_resident_outside_the_heap)
+            .only_if(cfg!(target_os = "linux"))
+            .native(),
+        case(they_list_the_largest_budgets),
+        case(a_budgets_name_stays_text),
+    ]
+}
+
+fn they_work_on_a_full_heap() {
+    #[cfg(feature = "profile")]
+    millpond::profile::start();
+    #[cfg(feature = "cuda")]
+    let device = millpond::device::SimulatedDevice::new(64 * MIB);
+    #[cfg(feature = "cuda")]
+    let _buffer = device.heap().default_stream().zeros::<u8>(MIB).unwrap().tagged("weights");
+    let budget = Budget::root().child("tenant", 64 * MIB);
+    let blocks = budget.enter(|| crate::limit::fill_to(8 * MIB, KIB));
+    let failures = HEAP.stats().num_failures;
+    let (metrics, picture, report) = (millpond::metrics(), millpond::picture(), HEAP.report());
+    millpond::write_picture("page.html").unwrap();
+    assert_eq!(HEAP.stats().num_failures, failures);
+    drop(blocks);
+    assert!(metrics.contains("millpond_limit_bytes{heap=\"host\"} 8388608\n"));
+    assert!(picture.ends_with("</html>\n") && report.to_string().contains("tenant"));
+    assert_eq!(picture.contains("Who has it"), cfg!(feature = "profile"));
+    assert_eq!(picture.contains("weights"), cfg!(feature = "cuda"));
+}
+
+fn they_work_in_a_full_budget_and_cost_it_nothing() {
+    let budget = Budget::root().child("empty", 0);
+    for when_over in [WhenOver::Refuse, WhenOver::Wait] {
+        let texts = budget.enter_with(when_over, || [millpond::metrics(), millpond::picture()]);
+        assert!(texts.iter().all(|text| text.contains("empty")) && budget.used() == 0);
+    }
+}
+
+fn they_show_what_is_resident_outside_the_heap() {
+    use std::alloc::{GlobalAlloc, Layout, System};
+    // SAFETY: the size is not zero, and the block is checked before it is written.
+    unsafe {
+        let outside = std::hint::black_box(System.alloc(Layout::new::<[u8; 200 * MIB]>()));
+        assert!(!outside.is_null());
+        outside.write_bytes(1, 200 * MIB);
+    }
+    let number_after = |text: &str, start: &str| -> f64 {
+        text.split_once(start).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    };
+    let (metrics, picture) = (millpond::metrics(), millpond::picture());
+    let mebibytes = [
+        number_after(&metrics, "\nmillpond_resident_bytes{heap=\"host\"}") / MIB as f64,
+        number_after(&HEAP.report().to_string(), "resident, the whole process"),
+        number_after(&picture, "<dt>resident<dd>"),
+    ];
+    assert!(mebibytes.iter().all(|it| (200.0..250.0).contains(it)), "{mebibytes:?}");
+    // The line ends in the upper half of a drawing that is 198 high.
+    let (_, line) = picture.split_once("<polyline class=resident points='").unwrap();
+    let (_, height) = line.split_once(" '").unwrap().0.rsplit_once(',').unwrap();
+    assert!(height.parse::<f64>().unwrap() < 90.0, "{height}");
+}
+
+fn they_list_the_largest_budgets() {
+    let with_block = |size: usize| {
+        let budget = Budget::root().child(format!("job {size}."), 100 * MIB);
+        (budget.enter(|| Block::try_new(size * MIB, 8).unwrap()), budget)
+    };
+    let _jobs: Vec<_> = (1..=20).map(with_block).collect();
+    let (metrics, report) = (millpond::metrics(), HEAP.report());
+    for text in [&metrics, &report.to_string(), &millpond::picture()] {
+        let places: Vec<_> =
+            (1..=20).rev().map(|size| text.find(&format!("job {size}."))).collect();
+        assert!(places[0].is_some() && places[..16].is_sorted(), "{text}");
+        assert_eq!(places[16..], [None; 4]);
+    }
+    assert_eq!(metrics.matches("{budget=").count(), 3 * 16);
+    assert!(
+        metrics.contains("\nmillpond_budget_used_bytes{budget=\"job 20.\"} 20971520\n"),
+        "{metrics}"
+    );
+    assert!(metrics.contains("\nmillpond_budget_limit_bytes{budget=\"job 5.\"} 104857600\n"));
+    #[cfg(feature = "serde")]
+    assert_eq!(
+        serde_json::to_value(report).unwrap()["budgets"][0],
+        serde_json::json!({"name": "job 20.", "used": 20 * MIB, "peak": 20 * MIB, "limit": 100 * MIB})
+    );
+}
+
+fn a_budgets_name_stays_text() {
+    let _budget = Budget::root().child("<script>'\"} 1\n\\", MIB);
+    assert!(millpond::metrics().contains(r#"_limit_bytes{budget="<script>'\"} 1\n\\"} 1048576"#));
+    assert!(HEAP.report().to_string().ends_with(r#"  "<script>'\"} 1\n\\""#));
+    let picture = millpond::picture();
+    assert!(picture.contains(r"&#60;script&#62;&#39;&#34;} 1\n\<") && !picture.contains("<script"));
+}
