@@ -2,6 +2,7 @@
 //!
 //! It takes a port, 6060 by default. With 0 the OS picks one.
 
+use millpond::budget::Budget;
 use std::collections::HashMap;
 use std::error::Error;
 use std::time::Duration;
@@ -25,8 +26,9 @@ fn render_page(id: u32) -> String {
 /// Leaks 64 MiB over a few seconds, among work that leaks nothing.
 fn work() {
     let (mut sessions, mut recent) = (HashMap::new(), vec![String::new(); 2000]);
+    let budget = Budget::root().child("sessions", 128 << 20);
     for id in 0..16_384 {
-        open_session(&mut sessions, id);
+        budget.enter(|| open_session(&mut sessions, id));
         recent[id as usize % 2000] = render_page(id);
         if id % 64 == 0 {
             thread::sleep(Duration::from_millis(10));

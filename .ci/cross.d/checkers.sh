@@ -51,6 +51,7 @@ check_outside_tools() {
   go tool pprof -top -unit=MB "$CARGO_TARGET_DIR/heap.pb.gz" | tee "$output"
   leaked=$(awk '$NF ~ /open_session$/ { print int($1) }' "$output")
   [ "$leaked" -ge 55 ] && [ "$leaked" -le 73 ]
+  expect_report ': sessions$' go tool pprof -tags "$CARGO_TARGET_DIR/heap.pb.gz"
 }
 
 # test_crate NAME VERSION CARGO_TEST_ARGUMENTS...: runs a published crate's own tests on millpond.
