@@ -20,7 +20,7 @@ pub(crate) use hooks::{is_global, run_in_scope};
 pub(crate) use process::{start, started_in};
 pub use report::HostReport;
 pub(crate) use report::RowSize;
-pub(crate) use upkeep::history::{TIMELINE, note as note_history};
+pub(crate) use upkeep::history::{TIMELINE, follow_resident, note as note_history};
 
 use crate::layer::Limited;
 use crate::source::Source;
@@ -78,8 +78,9 @@ pub(crate) fn layout_of(block: *mut u8) -> Option<Layout> {
 
 pub(crate) fn stats() -> Stats {
     start();
-    note_history();
-    limit::stats()
+    let stats = limit::stats();
+    upkeep::history::note_with(stats.bytes_resident);
+    stats
 }
 
 pub(crate) fn reset_stats() {

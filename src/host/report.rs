@@ -66,7 +66,7 @@ impl HostReport {
             budgets: core::array::from_fn(|rank| largest.get(rank).copied()),
             classes: HEAP.class_use(),
             pooled: HEAP.cached_large_bytes(),
-            buffered: HEAP.buffered().cached_bytes(),
+            buffered: HEAP.shards().cached_bytes(),
         }
     }
 

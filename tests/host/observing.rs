@@ -13,6 +13,8 @@ pub fn cases() -> Vec<Case> {
         case(they_show_what_is_resident_outside_the_heap)
             .only_if(cfg!(target_os = "linux"))
             .native(),
+        case(the_timeline_follows_resident_memory_once_a_picture_is_wanted)
+            .only_if(cfg!(target_os = "linux")),
         case(they_list_the_largest_budgets),
         case(a_budgets_name_stays_text),
     ]
@@ -68,6 +70,21 @@ fn they_show_what_is_resident_outside_the_heap() {
     let (_, line) = picture.split_once("<polyline class=resident points='").unwrap();
     let (_, height) = line.split_once(" '").unwrap().0.rsplit_once(',').unwrap();
     assert!(height.parse::<f64>().unwrap() < 90.0, "{height}");
+}
+
+fn the_timeline_follows_resident_memory_once_a_picture_is_wanted() {
+    let mut blocks = Vec::new();
+    let mut readings_after_growth = || {
+        for _ in 0..4 {
+            std::thread::sleep(std::time::Duration::from_millis(30));
+            blocks.push(Block::try_new(8 * MIB, 8).unwrap());
+        }
+        let picture = millpond::picture();
+        let (_, line) = picture.split_once("<polyline class=resident points='").unwrap();
+        line.split_once('\'').unwrap().0.split_whitespace().count() - 1
+    };
+    assert_eq!(readings_after_growth(), 1);
+    assert!(readings_after_growth() >= 5);
 }
 
 fn they_list_the_largest_budgets() {

@@ -52,6 +52,9 @@ pub(super) fn apply(settings: &Settings) {
     if settings.tracking {
         TRACKER.start();
     }
+    if settings.picture.is_some() {
+        super::follow_resident();
+    }
     if settings.profile.is_some() {
         #[cfg(feature = "profile")]
         sampled::start(samples::DEFAULT_INTERVAL);

@@ -8,7 +8,7 @@ use super::calls::{Calls, Contents};
 use crate::accounts::samples::{self, Marked, strata::Strata};
 use crate::host::geometry::{CLASS_COUNT, CLASSES, class_for};
 use crate::host::heap::Owned;
-use crate::host::{HEAP, is_bypassed, thread};
+use crate::host::{HEAP, follow_resident, is_bypassed, thread};
 use core::alloc::Layout;
 use core::cell::Cell;
 
@@ -36,6 +36,7 @@ std::thread_local! {
 /// Starts a run, and makes the next allocation of each class, on every thread, come here.
 pub(crate) fn start(interval: u32) {
     samples::start(interval);
+    follow_resident();
     HEAP.caches().for_each(|cache| cache.ring_alarms());
 }
 

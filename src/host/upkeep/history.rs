@@ -1,4 +1,7 @@
 //! The host heap's use over time. A point is taken when the heap grows, shrinks or is asked.
+//!
+//! Resident memory comes from a file on Linux. An allocation opens one only in a program that has
+//! shown that it wants a picture, since a sandbox may forbid that.
 
 use crate::accounts::Timeline;
 use crate::host::HEAP;
@@ -9,11 +12,12 @@ use crate::sys::sync::{AtomicU64, AtomicUsize};
 const LEAST_MOVE: usize = 256 << 10;
 /// Reading resident memory takes tens of microseconds.
 const MILLIS_BETWEEN_READINGS: u64 = 25;
+const NEVER: u64 = u64::MAX;
 
 pub(crate) static TIMELINE: Timeline = Timeline::new();
 // ORDERING: Relaxed throughout. They only decide when to take a point, and a reading.
 static LAST_LEVEL: AtomicUsize = AtomicUsize::new(0);
-static NEXT_READING: AtomicU64 = AtomicU64::new(0);
+static NEXT_READING: AtomicU64 = AtomicU64::new(NEVER);
 
 /// One number that moves with the bytes held, and with those of them that are not free pages.
 #[inline]
@@ -28,13 +32,23 @@ pub(crate) fn note_if_moved(held: usize, cached: usize) {
     }
 }
 
+/// From now on, points come with resident memory.
+pub(crate) fn follow_resident() {
+    NEXT_READING.store(0, Relaxed);
+}
+
 #[cold]
 pub(crate) fn note() {
-    let held = HEAP.limited().held();
-    LAST_LEVEL.store(level(held, HEAP.buffered().cached_bytes()), Relaxed);
-    let now = sys::now().as_millis() as u64;
-    let postponed = |next: u64| (now >= next).then_some(now + MILLIS_BETWEEN_READINGS);
+    let postponed = |next: u64| {
+        let now = (next != NEVER).then(sys::now)?.as_millis() as u64;
+        (now >= next).then_some(now + MILLIS_BETWEEN_READINGS)
+    };
     let is_due = NEXT_READING.fetch_update(Relaxed, Relaxed, postponed).is_ok();
-    let resident = is_due.then(sys::resident_bytes).flatten();
+    note_with(is_due.then(sys::resident_bytes).flatten());
+}
+
+pub(crate) fn note_with(resident: Option<usize>) {
+    let held = HEAP.limited().held();
+    LAST_LEVEL.store(level(held, HEAP.shards().cached_bytes()), Relaxed);
     TIMELINE.note_with_resident(HEAP.estimate().min(held), held, HEAP.limited().limit(), resident);
 }

@@ -55,6 +55,7 @@ impl Page {
     pub(super) fn with(host: HostReport) -> Self {
         let Stats { bytes_in_use, bytes_held, bytes_limit, bytes_resident, .. } = host.stats;
         TIMELINE.note_with_resident(bytes_in_use, bytes_held, bytes_limit, bytes_resident);
+        host::follow_resident();
         Self { host, points: TIMELINE.copy() }
     }
 }

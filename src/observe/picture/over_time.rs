@@ -46,7 +46,8 @@ pub(super) fn draw(f: &mut Formatter<'_>, points: &[Point]) -> fmt::Result {
         write!(f, "H{WIDTH}V{BOTTOM}Z'/>")?;
     }
     f.write_str("<polyline class=resident points='")?;
-    readings().try_for_each(|(x, y)| write!(f, "{x:.1},{y:.1} "))?;
+    // The first is there twice, so that a single one shows as a dot.
+    readings().take(1).chain(readings()).try_for_each(|(x, y)| write!(f, "{x:.1},{y:.1} "))?;
     f.write_str("'/><path class=limit d='")?;
     for run in points.chunk_by(|before, after| before.limit == after.limit) {
         if let Some(limit) = run[0].limit.filter(near) {
