@@ -68,7 +68,7 @@ impl fmt::Display for Stats {
 pub enum Pressure {
     /// Below the soft threshold, or there is no limit.
     Normal,
-    /// Past the soft threshold.
+    /// New work may not fit: use is past the soft threshold, or slabs all but fill the limit.
     High,
     /// A thread is waiting for memory.
     Critical,

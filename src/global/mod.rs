@@ -55,13 +55,14 @@ impl HostHeap {
         host::limit::set_retry(deadline);
     }
 
-    /// How close the heap is to its limit. Cheap enough to call for each request of a server.
+    /// How close the heap is to its limit. It waits for no lock, and is cheap enough to call for
+    /// each request of a server.
     pub fn pressure(&self) -> Pressure {
         host::limit::pressure()
     }
 
-    /// Calls `listener` with the bytes wanted, whenever a request waits or use rises past the
-    /// soft threshold, until the guard is dropped.
+    /// Calls `listener` with the bytes wanted, again and again while a request waits or the
+    /// pressure is high, until the guard is dropped.
     ///
     /// Listeners run one after another on a thread of their own, never inside an allocation. From
     /// the first call on, the last 1/64 of the limit, up to 4 MiB, is kept for what they allocate.

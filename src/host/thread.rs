@@ -61,7 +61,6 @@ pub(super) fn own() -> Option<Owned<'static>> {
 }
 
 /// The bytes that this thread has allocated, less those that it has freed.
-#[allow(dead_code)]
 pub(super) fn net_bytes() -> Option<isize> {
     existing().map(|own| own.cache().bytes_in_use().wrapping_sub(INHERITED.get()))
 }

@@ -22,7 +22,7 @@ pub use buffered::{Buffered, DivisionPlan, PlanError};
 pub use limited::Limited;
 pub(crate) use limited::{Standing, Watcher};
 pub use pool::{CachedClass, Pool};
-pub(crate) use retry::{Advice, Fill, Manner, Refusal, on_listener_thread};
+pub(crate) use retry::{Advice, Fill, Lookout, Manner, Refusal, on_listener_thread};
 pub use retry::{PressureGuard, Retry};
 pub use tracking::{TrackedBlock, TrackedTotals, Tracker, Tracking};
 

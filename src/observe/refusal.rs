@@ -1,5 +1,6 @@
 //! What happens when a request is refused: a report, and the end if the thread would hang.
 
+use crate::accounts::budgets;
 use crate::host::{self, HostReport};
 use crate::layer::Refusal;
 use crate::settings;
@@ -16,7 +17,7 @@ use std::backtrace::Backtrace;
 const SECONDS_BETWEEN_REPORTS: u64 = 5;
 /// Another thread may have the backtrace lock for a while, to print a panic of its own.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
-const CLASSES_NAMED: usize = 3;
+const ROWS_NAMED: usize = 3;
 
 static NEXT_REPORT_SECOND: AtomicU64 = AtomicU64::new(0);
 
@@ -115,9 +116,24 @@ impl fmt::Display for Message {
         }
         writeln!(f, "  in use   {}", Bytes(stats.bytes_in_use))?;
         write!(f, "  held     {}", Bytes(stats.bytes_held))?;
-        for (index, row) in self.report.largest().take(CLASSES_NAMED).enumerate() {
+        if let Some(resident) = stats.bytes_resident {
+            write!(f, "\n  resident {} in the whole process", Bytes(resident))?;
+        }
+        for (index, row) in self.report.largest().take(ROWS_NAMED).enumerate() {
             let label = if index == 0 { "largest" } else { "" };
             write!(f, "\n  {label:<9}{} in blocks of {}", Bytes(row.in_use), row.size)?;
+        }
+        if let Some(name) = budgets::current::name() {
+            write!(f, "\n  asked in {}", name.as_str().escape_debug())?;
+        }
+        for (index, budget) in budgets::TREE.largest().iter().take(ROWS_NAMED).enumerate() {
+            let label = if index == 0 { "budgets" } else { "" };
+            write!(
+                f,
+                "\n  {label:<9}{} in {}",
+                Bytes(budget.used),
+                budget.name.as_str().escape_debug()
+            )?;
         }
         Ok(())
     }

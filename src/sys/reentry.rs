@@ -32,7 +32,6 @@ pub(crate) fn without_spawning<R>(free: impl FnOnce() -> R) -> R {
 
 /// If not, a helper thread has to be started by a later call.
 #[inline]
-#[allow(dead_code, reason = "not every system has helper threads")]
 pub(crate) fn may_spawn() -> bool {
     !IS_SPAWNING_BARRED.get()
 }

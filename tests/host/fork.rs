@@ -1,11 +1,13 @@
 //! Forks, with other threads in the middle of the heap.
 
 use crate::block::Block;
-use crate::harness::{Case, case, wait_until};
+use crate::harness::{Case, case, current_case, wait_until};
 use crate::lifecycle::some_blocks;
 use crate::limit::fill_to;
 use crate::{HEAP, KIB, MIB};
+use millpond::Pressure;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
@@ -17,6 +19,8 @@ pub fn cases() -> Vec<Case> {
         case(other_libraries_handlers_allocate),
         case(a_child_does_not_wait_for_threads_that_it_lacks).pooled(),
         case(a_childs_listeners_still_run).pooled(),
+        case(a_child_does_not_queue_behind_its_parents_waiters).pooled(),
+        case(pressure_needs_none_of_the_heaps_locks),
     ];
     cases.map(Case::native).into()
 }
@@ -77,12 +81,11 @@ extern "C" fn register_handlers() {
 #[unsafe(link_section = ".init_array.00099")]
 static BEFORE_THE_HEAP: extern "C" fn() = {
     extern "C" fn register_if_wanted() {
-        // SAFETY: the result is null or a C string, and there is no other thread yet.
-        let case = unsafe { libc::getenv(c"HOST_TEST_CASE".as_ptr()).as_ref() };
-        // SAFETY: as above.
-        let case = case.map(|name| unsafe { std::ffi::CStr::from_ptr(name) });
-        if case == Some(c"fork::other_libraries_handlers_allocate") {
+        if current_case() == "fork::other_libraries_handlers_allocate" {
             register_handlers();
+        } else if current_case() == "fork::pressure_needs_none_of_the_heaps_locks" {
+            // SAFETY: the handler is valid for the life of the process.
+            unsafe { libc::pthread_atfork(Some(have_pressure_asked), None, None) };
         }
     }
     register_if_wanted
@@ -112,4 +115,40 @@ fn a_childs_listeners_still_run() {
         wait_until(|| WAS_TOLD.load(Relaxed));
     });
     assert!(!WAS_TOLD.load(Relaxed));
+}
+
+fn a_child_does_not_queue_behind_its_parents_waiters() {
+    let _held = Block::filled(20 * MIB);
+    HEAP.set_retry(Duration::MAX);
+    HEAP.set_limit(Some(32 * MIB));
+    let waiter = thread::spawn(|| Block::filled(20 * MIB).check());
+    wait_until(|| HEAP.pressure() == Pressure::Critical);
+    for _ in 0..10 {
+        in_child(|| {
+            assert_eq!(HEAP.pressure(), Pressure::Normal);
+            Block::filled(8 * MIB).check();
+        });
+    }
+    HEAP.set_limit(None);
+    waiter.join().unwrap();
+}
+
+static PRESSURE_STEP: Barrier = Barrier::new(2);
+
+extern "C" fn have_pressure_asked() {
+    (PRESSURE_STEP.wait(), PRESSURE_STEP.wait());
+}
+
+/// It is asked while the forking thread has them all.
+fn pressure_needs_none_of_the_heaps_locks() {
+    let _blocks = Block::many(4 * KIB, 16 * MIB);
+    let asker = thread::spawn(|| {
+        PRESSURE_STEP.wait();
+        (PRESSURE_STEP.wait(), HEAP.pressure(), PRESSURE_STEP.wait()).1
+    });
+    PRESSURE_STEP.wait();
+    HEAP.set_limit(Some(17 * MIB));
+    in_child(|| ());
+    HEAP.set_limit(None);
+    assert_eq!(asker.join().unwrap(), Pressure::High);
 }

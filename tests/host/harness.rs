@@ -142,10 +142,15 @@ fn this_program() -> io::Result<Command> {
     Ok(command)
 }
 
-/// The case that this process runs. It can be asked before `main`.
+/// The case that this process runs. It can be asked before `main`, and takes no memory.
 #[cfg(target_os = "linux")]
-pub fn current_case() -> String {
-    env::var(CASE_VARIABLE).unwrap_or_default()
+pub fn current_case() -> &'static str {
+    // SAFETY: the result is null or a C string, and no test changes the environment.
+    let name = unsafe {
+        let name = libc::getenv(c"HOST_TEST_CASE".as_ptr());
+        if name.is_null() { c"" } else { std::ffi::CStr::from_ptr(name) }
+    };
+    name.to_str().unwrap()
 }
 
 /// Waits for something that has to happen. The harness ends a wait that hangs.

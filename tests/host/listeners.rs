@@ -17,6 +17,12 @@ pub fn cases() -> Vec<Case> {
         case(one_that_needs_the_waiters_lock_costs_a_time_out),
         case(one_that_panics_or_allocates_harms_nothing),
         case(a_dropped_guard_ends_the_calls),
+        case(they_hear_of_one_block_that_passes_the_threshold),
+        case(they_hear_again_while_pressure_lasts),
+        case(they_hear_the_shortfall_of_a_new_block),
+        case(they_hear_the_shortfall_of_a_resize).pooled().only_if(cfg!(target_os = "linux")),
+        case(free_blocks_in_slabs_are_no_pressure_below_the_brim).pooled(),
+        case(one_can_be_added_to_a_full_heap),
         case(what_sleeping_threads_keep_is_no_pressure)
             .pooled()
             .only_if(!cfg!(target_os = "macos"))
@@ -114,4 +120,64 @@ fn a_dropped_guard_ends_the_calls() {
     HEAP.set_limit(Some(34 * MIB));
     wait_until(|| HEARD.load(Relaxed) != 0);
     assert_eq!(HEARD_AFTER_DROP.load(Relaxed), 0);
+}
+
+fn they_hear_of_one_block_that_passes_the_threshold() {
+    HEAP.set_limit(Some(100 * MIB));
+    let _guard = HEAP.on_pressure(hear);
+    let _block = Block::try_new(90 * MIB, 8).unwrap();
+    wait_until(|| HEARD.load(Relaxed) != 0);
+    assert!((5 * MIB..10 * MIB).contains(&HEARD.load(Relaxed)));
+}
+
+fn they_hear_again_while_pressure_lasts() {
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    let _blocks = Block::many(MIB, 29 * MIB);
+    HEAP.set_limit(Some(32 * MIB));
+    let _guard = HEAP.on_pressure(|_| _ = CALLS.fetch_add(1, Relaxed));
+    wait_until(|| CALLS.load(Relaxed) >= 4);
+}
+
+/// What listeners first hear of `request`, which 40 MiB in use leave 10 MiB too little room for.
+fn assert_shortfall_is_heard(request: impl FnOnce() -> bool) {
+    HEAP.set_limit(Some(64 * MIB));
+    HEAP.set_retry(Duration::MAX);
+    let _guard = HEAP.on_pressure(|wanted| {
+        _ = HEARD.compare_exchange(0, wanted, Relaxed, Relaxed);
+        HEAP.set_limit(None);
+    });
+    assert!(request());
+    assert!((10 * MIB..14 * MIB).contains(&HEARD.load(Relaxed)), "{HEARD:?}");
+}
+
+fn they_hear_the_shortfall_of_a_new_block() {
+    let _other = Block::filled(40 * MIB);
+    assert_shortfall_is_heard(|| Block::try_new(34 * MIB, 8).is_some());
+}
+
+fn they_hear_the_shortfall_of_a_resize() {
+    let (mut block, _other) = (Block::filled(26 * MIB), Block::filled(14 * MIB));
+    assert_shortfall_is_heard(|| block.try_resize(60 * MIB));
+}
+
+fn free_blocks_in_slabs_are_no_pressure_below_the_brim() {
+    let mut blocks = Block::many(512, 32 * MIB);
+    HEAP.trim();
+    HEAP.set_limit(Some(HEAP.stats().bytes_held / 93 * 100));
+    assert_eq!(HEAP.pressure(), Pressure::High);
+    let mut keeps = [true, false].into_iter().cycle();
+    blocks.retain(|_| keeps.next().unwrap());
+    assert_eq!(HEAP.pressure(), Pressure::Normal);
+    HEAP.trim();
+    HEAP.set_limit(Some(HEAP.stats().bytes_held));
+    let at_the_brim = HEAP.pressure();
+    HEAP.set_limit(None);
+    assert_eq!(at_the_brim, Pressure::High);
+}
+
+fn one_can_be_added_to_a_full_heap() {
+    let _blocks = crate::limit::fill_to(16 * MIB, 4 * KIB);
+    let captured = [7_u8; 64 * KIB];
+    let _guard = HEAP.on_pressure(move |wanted| hear(wanted + usize::from(captured[wanted % 2])));
+    wait_until(|| HEARD.load(Relaxed) != 0);
 }

@@ -8,6 +8,8 @@ mod budgets;
 mod calls;
 #[cfg(feature = "checked")]
 mod checked;
+#[cfg(all(target_os = "linux", target_env = "gnu", not(target_feature = "crt-static")))]
+mod container;
 mod counters;
 #[cfg(feature = "cuda")]
 mod device;
@@ -16,6 +18,8 @@ mod footprint;
 #[cfg(target_os = "linux")]
 mod fork;
 mod harness;
+#[cfg(target_os = "linux")]
+mod helpers;
 mod lifecycle;
 mod limit;
 mod listeners;
@@ -26,10 +30,13 @@ mod output;
 #[cfg(feature = "profile")]
 mod profile;
 mod refusal;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
+#[cfg(not(target_feature = "crt-static"))]
+mod sandbox;
 mod soak;
 mod stress;
 mod tracking;
+mod waiting;
 
 #[global_allocator]
 static HEAP: millpond::HostHeap = millpond::HostHeap;
@@ -43,6 +50,8 @@ fn main() -> std::process::ExitCode {
         calls::cases(),
         #[cfg(feature = "checked")]
         checked::cases(),
+        #[cfg(all(target_os = "linux", target_env = "gnu", not(target_feature = "crt-static")))]
+        container::cases(),
         counters::cases(),
         #[cfg(feature = "cuda")]
         device::cases(),
@@ -50,6 +59,8 @@ fn main() -> std::process::ExitCode {
         footprint::cases(),
         #[cfg(target_os = "linux")]
         fork::cases(),
+        #[cfg(target_os = "linux")]
+        helpers::cases(),
         lifecycle::cases(),
         limit::cases(),
         listeners::cases(),
@@ -58,10 +69,13 @@ fn main() -> std::process::ExitCode {
         #[cfg(feature = "profile")]
         profile::cases(),
         refusal::cases(),
-        #[cfg(target_os = "linux")]
+        #[cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
+        #[cfg(not(target_feature = "crt-static"))]
+        sandbox::cases(),
         soak::cases(),
         stress::cases(),
         tracking::cases(),
+        waiting::cases(),
     ];
     harness::run(cases.into_iter().flatten())
 }

@@ -2,10 +2,14 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::os::fd::IntoRawFd;
 
 fn status(field: &str) -> usize {
     let mut text = [0; 4096];
-    let len = File::open("/proc/self/status").unwrap().read(&mut text).unwrap();
+    let mut file = File::open("/proc/self/status").unwrap();
+    let len = file.read(&mut text).unwrap();
+    // SAFETY: the descriptor is ours. A drop would check it first, with a call that `sandbox` bars.
+    unsafe { libc::close(file.into_raw_fd()) };
     let (_, rest) = str::from_utf8(&text[..len]).unwrap().split_once(field).unwrap();
     rest.split_whitespace().next().unwrap().parse().unwrap()
 }

@@ -32,6 +32,13 @@ pub fn cases() -> Vec<Case> {
             outcome.assert_success();
             outcome.assert_says(&["full at 16", "stack backtrace:"]);
         }),
+        case(a_destructor_is_refused_during_a_caught_panic),
+        case(a_backtrace_that_is_refused_ends_the_process).env("RUST_BACKTRACE", "1").judged(
+            |outcome| {
+                outcome.assert_abort();
+                outcome.assert_says(&["std could hang"]);
+            },
+        ),
         case(a_panic_past_its_overdraft).judged(|outcome| {
             outcome.assert_abort();
             outcome.assert_says(&["millpond: refused", "the refused thread is panicking"]);
@@ -67,5 +74,31 @@ fn a_panic_past_its_overdraft() {
     std::panic::set_hook(Box::new(|_| drop(Block::many(MIB, 100 * MIB))));
     HEAP.set_retry(std::time::Duration::ZERO);
     HEAP.set_limit(Some(16 * MIB));
+    panic!();
+}
+
+fn a_destructor_is_refused_during_a_caught_panic() {
+    struct Greedy(Vec<Block>);
+    impl Drop for Greedy {
+        fn drop(&mut self) {
+            assert!(Block::try_new(200 * MIB, 8).is_none());
+            Block::exhaust(MIB, &mut self.0);
+        }
+    }
+    HEAP.set_retry(std::time::Duration::ZERO);
+    HEAP.set_limit(Some(16 * MIB));
+    let outcome = catch_unwind(|| {
+        let _greedy = Greedy(Vec::with_capacity(100));
+        panic!("a bad request")
+    });
+    assert!(outcome.is_err() && HEAP.stats().num_failures == 2);
+}
+
+/// The heap is already past the overdraft, but for a little that lets the panic reach its handler.
+fn a_backtrace_that_is_refused_ends_the_process() {
+    let _block = Block::try_new(80 * MIB, 8);
+    HEAP.set_retry(std::time::Duration::ZERO);
+    HEAP.trim();
+    HEAP.set_limit(Some(HEAP.stats().bytes_held - 64 * MIB + 16 * KIB));
     panic!();
 }

@@ -95,7 +95,7 @@ pub(super) fn what_is_freed_is_kept_for_the_head() {
 pub(super) fn the_greatest_grower_is_refused_first() {
     static ADVICE: Advice = Advice {
         is_calm: || true,
-        fill: || unreachable!("it is always calm"),
+        fill: |_| unreachable!("it is always calm"),
         in_use: || PAGE,
         growth: || if current() == 0 { PAGE } else { 0 },
         manner: || Manner::Urgent,

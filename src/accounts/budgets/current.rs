@@ -41,7 +41,6 @@ pub(crate) fn when_over() -> WhenOver {
 }
 
 /// The name of the thread's budget. `None` at the root. Safe inside an allocation.
-#[allow(dead_code, reason = "for the reports")]
 pub(crate) fn name() -> Option<Name> {
     (id() != ROOT).then(|| TREE.name(id()))
 }

@@ -190,7 +190,6 @@ impl<B: Source<Space = Host>> Heap<B> {
     }
 
     /// Free blocks and empty slabs in threads' caches.
-    #[allow(dead_code)]
     pub(crate) fn kept_by_threads(&self) -> usize {
         let kept = |cache: &Cache| {
             let bytes = |bin| cache.bins.filled(bin).len() * CLASSES[class_of(bin)].size as usize;

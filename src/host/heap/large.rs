@@ -112,7 +112,10 @@ impl<B: Source<Space = Host>> Heap<B> {
                 }
             })
         };
-        let served = self.retry.persist(size, attempt, || self.reclaim(own, Victims::All))?;
+        let served =
+            self.retry.persist_resize(size, size.saturating_sub(old_size), attempt, || {
+                self.reclaim(own, Victims::All)
+            })?;
         let freed = if matches!(served, Served::Resized(_)) { counted(old_size) } else { 0 };
         self.count_directly(own, freed, counted(size));
         if freed > size {

@@ -87,11 +87,6 @@ impl<B: Source<Space = Host>> Heap<B> {
         self.retry.inner()
     }
 
-    /// The same as `shards`.
-    pub(crate) fn buffered(&self) -> &Shards<B> {
-        self.shards()
-    }
-
     pub(crate) fn limited(&self) -> &Limited<B> {
         self.shards().limited()
     }

@@ -155,7 +155,7 @@ fn stop_at_stranger(block: *mut u8, described: fmt::Arguments<'_>) -> ! {
         ));
     }
     let was_ours = addr != 0 && FREED[addr % FREED.len()].load(Relaxed) == addr;
-    if was_ours || (addr.is_multiple_of(8) && HEAP.buffered().covers(addr)) {
+    if was_ours || (addr.is_multiple_of(8) && HEAP.shards().covers(addr)) {
         abort_with(format_args!("double free: the block at {block:p}{described} is not live"));
     }
     abort_with(format_args!("foreign pointer: {block:p} is not a block of this heap"));

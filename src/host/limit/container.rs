@@ -1,9 +1,14 @@
 //! A limit that is a share follows the container: its size, and what else is resident in it.
 //!
-//! No thread is kept for this. Whoever grows the heap or asks about it looks when a look is due.
+//! Whoever grows the heap or asks about it looks when a look is due. So does the listeners' thread,
+//! while they could shed enough to matter.
+//!
 //! Every atomic here is Relaxed: a stale figure only shifts a look.
 
+use super::outside::Outside;
+use super::{REST_PER_COST, thread};
 use crate::host::HEAP;
+use crate::layer::Lookout;
 use crate::settings::{self, Bounds, LimitOrigin, Share};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicU64, AtomicUsize};
@@ -12,14 +17,13 @@ use core::time::Duration;
 
 const LOOK_PERIOD: Duration = Duration::from_millis(100);
 const FILES_PERIOD: Duration = Duration::from_secs(1);
-/// Slow work, as on a host with thousands of mounts, is put off by this many times its cost.
-const REST_PER_COST: u32 = 50;
 const NEVER: u64 = u64::MAX;
 
 struct Watch {
     origin: LimitOrigin,
     bounds: Bounds,
     next_files: Duration,
+    outside: Outside,
 }
 
 /// Only tried from inside the heap.
@@ -27,6 +31,7 @@ static WATCH: Locked<Watch> = Locked::new(Watch {
     origin: LimitOrigin::Code,
     bounds: Bounds::NONE,
     next_files: Duration::ZERO,
+    outside: Outside::UNKNOWN,
 });
 /// In milliseconds.
 static NEXT_LOOK: AtomicU64 = AtomicU64::new(NEVER);
@@ -55,6 +60,7 @@ pub(super) fn fix(limit: Option<usize>, origin: LimitOrigin) {
 pub(super) fn follow_share(share: Share) {
     let mut watch = WATCH.lock();
     watch.read_files(share);
+    watch.lower_soft_threshold();
     match watch.origin {
         origin @ LimitOrigin::UnknownTotal { .. } => {
             sys::print_error(format_args!(
@@ -80,23 +86,43 @@ pub(super) fn before_growth(bytes: usize) {
         && (GROWN.fetch_add(bytes, Relaxed).saturating_add(bytes) > GROWTH_STEP.load(Relaxed)
             || is_due())
     {
-        look();
+        look(Some(bytes));
+        watch_for_listeners(bytes);
     }
 }
 
-/// Looks if it is time, and returns whether it did. It waits for no lock.
+/// Brings a limit that is a share up to date, if that is due. It waits for no lock.
 #[inline]
-pub(super) fn look_if_due() -> bool {
-    NEXT_LOOK.load(Relaxed) != NEVER && is_due() && look()
+pub(crate) fn follow() {
+    if NEXT_LOOK.load(Relaxed) != NEVER && is_due() && look(None) {
+        HEAP.retry().watch_use();
+    }
+}
+
+/// A container can shrink, and a C library can fill it, while the program leaves the heap alone.
+pub(super) fn watch_for_listeners(growth: usize) {
+    static LOOKOUT: Lookout = || {
+        follow();
+        is_worth_watching(0) && !thread::is_last()
+    };
+    if is_worth_watching(growth) {
+        HEAP.retry().post_lookout(&LOOKOUT);
+    }
+}
+
+fn is_worth_watching(growth: usize) -> bool {
+    NEXT_LOOK.load(Relaxed) != NEVER
+        && HEAP.limited().held().saturating_add(growth) > HEAP.limited().cap() / 8
 }
 
 fn is_due() -> bool {
     sys::now().as_millis() as u64 >= NEXT_LOOK.load(Relaxed)
 }
 
+/// `growth` is what the heap is about to ask for. Only then may this take the heap's locks.
 #[cold]
 #[inline(never)]
-fn look() -> bool {
+fn look(growth: Option<usize>) -> bool {
     let Some(mut watch) = WATCH.try_lock() else { return false };
     let Some((share, _)) = watch.origin.share_and_total() else { return false };
     let now = sys::now();
@@ -105,14 +131,17 @@ fn look() -> bool {
     if now >= watch.next_files {
         watch.read_files(share);
     }
-    if let Some(((share, total), anonymous)) =
-        watch.origin.share_and_total().zip(sys::anonymous_bytes())
-    {
-        let outside = anonymous.saturating_sub(HEAP.limited().held());
-        let room = all_but_full(total).saturating_sub(outside);
-        HEAP.limited().set_crowding(share.of(total).saturating_sub(room));
-        watch.lower_soft_threshold(outside);
+    let Some((_, total)) = watch.origin.share_and_total() else { return true };
+    if let Some(anonymous) = sys::anonymous_bytes() {
+        let (held, full) = (HEAP.limited().held(), all_but_full(total));
+        // It matters only if the heap could be crowded with all that is resident being outside it.
+        let could_crowd = |growth: usize| {
+            [anonymous, total / 64, growth].into_iter().fold(held, usize::saturating_add) > full
+        };
+        let outside = watch.outside.update(anonymous, held, growth.is_some_and(could_crowd));
+        HEAP.limited().set_crowding(share.of(total).saturating_sub(full.saturating_sub(outside)));
     }
+    watch.lower_soft_threshold();
     true
 }
 
@@ -126,13 +155,13 @@ impl Watch {
         self.origin = origin;
         HEAP.limited().set_limit(Some(limit));
         GROWTH_STEP.store(origin.share_and_total().map_or(0, |(_, total)| total / 64), Relaxed);
-        self.lower_soft_threshold(0);
         self.next_files =
             start + FILES_PERIOD.max(REST_PER_COST * sys::now().saturating_sub(start));
     }
 
     /// Above `memory.high` the kernel stalls the process, so listeners should hear before that.
-    fn lower_soft_threshold(&self, outside: usize) {
+    fn lower_soft_threshold(&self) {
+        let outside = self.outside.bytes();
         let below = |high| Share::AUTO.of(high).min(all_but_full(high).saturating_sub(outside));
         SOFT_CAP.store(self.bounds.high.map_or(usize::MAX, below), Relaxed);
     }

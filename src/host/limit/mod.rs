@@ -1,10 +1,11 @@
 //! The heap's limit: setting it, who may pass it, and how close the heap is to it.
 
 mod container;
+mod outside;
 mod pressure;
 mod thread;
 
-pub(crate) use container::origin;
+pub(crate) use container::{follow as follow_container, origin};
 pub(super) use container::{lock_for_fork, unlock_after_fork};
 pub(crate) use pressure::{room, shortfall};
 pub(crate) use thread::overdrawing;
@@ -12,11 +13,15 @@ pub(super) use thread::standing;
 
 use super::upkeep::{history, purger};
 use super::{HEAP, start};
+use crate::accounts::budgets::TREE;
 use crate::layer::{Advice, PressureGuard, Watcher};
 use crate::settings::{Limit, LimitOrigin, Settings};
 use crate::stats::{Pressure, Stats};
 use crate::sys;
 use core::time::Duration;
+
+/// Slow work, as on a host with thousands of mounts, is put off by this many times its cost.
+const REST_PER_COST: u32 = 50;
 
 static ADVICE: Advice = Advice {
     is_calm: pressure::is_calm,
@@ -24,7 +29,7 @@ static ADVICE: Advice = Advice {
     in_use: pressure::in_use,
     growth: thread::growth,
     manner: thread::manner,
-    on_shortfall: || (),
+    on_shortfall: || TREE.alert(),
 };
 static WATCHER: Watcher =
     Watcher { before_growth: container::before_growth, after_change: thread::note_charge };
@@ -59,22 +64,15 @@ pub(crate) fn set_retry(deadline: Duration) {
     HEAP.retry().set_deadline(deadline);
 }
 
-/// Brings a limit that is a share up to date, if that is due. It waits for no lock.
-#[inline]
-pub(crate) fn follow_container() {
-    if container::look_if_due() {
-        HEAP.retry().watch_use();
-    }
-}
-
 pub(crate) fn on_pressure(listener: impl Fn(usize) + Send + Sync + 'static) -> PressureGuard {
     start();
     HEAP.limited().keep_reserve();
     let guard = overdrawing(|| {
-        HEAP.retry().remind_listeners_with(|| HEAP.retry().bytes_to_shed());
+        HEAP.retry().remind_listeners_with(pressure::lasting_excess);
         HEAP.retry().on_pressure(listener)
     });
     HEAP.retry().watch_use();
+    container::watch_for_listeners(0);
     guard
 }
 
@@ -92,6 +90,8 @@ pub(crate) fn pressure() -> Pressure {
     follow_container();
     let pressure = HEAP.retry().pressure();
     if pressure == Pressure::High {
+        // A caller that sheds load on this answer makes no request that would tell the listeners.
+        HEAP.retry().watch_use();
         // Idle threads' blocks may be pinning slabs.
         purger::rouse();
     }

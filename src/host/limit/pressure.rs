@@ -2,7 +2,7 @@
 //!
 //! Every atomic here is Relaxed: they are figures that may be stale.
 
-use super::container;
+use super::{container, thread};
 use crate::host::HEAP;
 use crate::layer::Fill;
 use crate::sys;
@@ -28,12 +28,13 @@ pub(super) fn in_use() -> usize {
     HEAP.estimate().min(HEAP.limited().held())
 }
 
-pub(super) fn fill() -> Fill {
+pub(super) fn fill(uncounted: usize) -> Fill {
     let (limit, held) = (HEAP.limited().cap(), HEAP.limited().held());
-    let mut fill = Fill { in_use: in_use(), taken: held, soft: soft_threshold(limit), limit };
+    let in_use = HEAP.estimate().saturating_add(uncounted).min(held);
+    let mut fill = Fill { in_use, taken: held, soft: soft_threshold(limit), limit };
     // Each figure costs more than the one before, and is needed only near the limit.
     if fill.taken > fill.brim() {
-        fill.taken = held.saturating_sub(HEAP.buffered().cached_bytes());
+        fill.taken = held.saturating_sub(HEAP.shards().cached_bytes());
     }
     if fill.taken > fill.brim() {
         fill.taken = fill.taken.saturating_sub(kept_by_threads());
@@ -45,7 +46,7 @@ pub(super) fn fill() -> Fill {
 fn kept_by_threads() -> usize {
     let now = sys::now().as_millis() as u64;
     if now >= NEXT_SUM.load(Relaxed) {
-        KEPT_BY_THREADS.store(HEAP.cached_large_bytes(), Relaxed);
+        KEPT_BY_THREADS.store(HEAP.kept_by_threads(), Relaxed);
         NEXT_SUM.store(now + MILLIS_BETWEEN_SUMS, Relaxed);
     }
     KEPT_BY_THREADS.load(Relaxed)
@@ -54,6 +55,12 @@ fn kept_by_threads() -> usize {
 /// For when the limit has moved, and a sum from long before may be asked for.
 pub(super) fn forget_sums() {
     NEXT_SUM.store(0, Relaxed);
+}
+
+/// What the listeners' thread reminds them of. It must not outlive the program's own threads.
+pub(super) fn lasting_excess() -> usize {
+    container::follow();
+    if thread::is_last() { 0 } else { HEAP.retry().bytes_to_shed() }
 }
 
 /// The soft threshold, and the use that pressure compares with it. `None` without a limit.

@@ -1,6 +1,8 @@
 //! The calling thread at the limit: how far it may go, whether it queues, and its part in the use.
 
-use crate::host::HEAP;
+use crate::accounts::budgets;
+use crate::host::hooks::outside_budgets;
+use crate::host::{HEAP, is_bypassed, thread, upkeep};
 use crate::layer::{Manner, Standing, on_listener_thread};
 use core::cell::Cell;
 use core::hint::black_box;
@@ -15,7 +17,7 @@ std::thread_local! {
     static CHARGED: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Runs `work` with this thread exempt from the limit and from the queue of waiters. It is for the
+/// Runs `work` with this thread exempt from the limit, budgets and the queue. It is for the
 /// heap's own tools, which take little and are needed most when the heap is full.
 pub(crate) fn overdrawing<R>(work: impl FnOnce() -> R) -> R {
     struct Restore(bool);
@@ -27,7 +29,7 @@ pub(crate) fn overdrawing<R>(work: impl FnOnce() -> R) -> R {
     }
     let _restore = Restore(IS_OVERDRAWING.replace(true));
     // The compiler takes it that an allocation reads none of our memory, and could drop the store.
-    black_box(black_box(work)())
+    outside_budgets(|| black_box(black_box(work)()))
 }
 
 pub(in crate::host) fn standing() -> Standing {
@@ -44,15 +46,28 @@ pub(in crate::host) fn standing() -> Standing {
 
 pub(super) fn manner() -> Manner {
     match standing() {
+        _ if budgets::current::is_impatient() => Manner::Impatient,
         Standing::Ordinary => Manner::Ordinary,
         Standing::Listener | Standing::Overdraft(_) => Manner::Urgent,
     }
+}
+
+/// Whether every other thread that has used the heap has ended. Passing through, that is unknown.
+pub(super) fn is_last() -> bool {
+    !is_bypassed() && upkeep::live_threads() <= usize::from(thread::existing().is_some())
 }
 
 pub(super) fn note_charge(change: isize) {
     CHARGED.set(CHARGED.get().saturating_add_signed(change).min(HEAP.limited().held()));
 }
 
+/// The calling thread's part in the use. The heap keeps no owner for a block, so this is a guess.
 pub(super) fn growth() -> usize {
-    CHARGED.get()
+    match thread::net_bytes().map(|net| net.max(0) as usize) {
+        Some(net) if net <= HEAP.limited().held() => net,
+        // Other threads free what it allocates, so how much of that is live is unknown. It then
+        // ranks below a thread that is known to have much, and above one known to have little.
+        Some(_) => CHARGED.get() / 4,
+        None => CHARGED.get(),
+    }
 }

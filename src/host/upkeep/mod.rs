@@ -17,8 +17,8 @@ pub(super) mod purger;
 pub(super) use decay::{decay_with_time, has_surplus, period};
 pub(super) use growth::note_block_apart;
 
-use super::HEAP;
 use super::heap::Owned;
+use super::{HEAP, thread};
 use crate::settings;
 use crate::sys::Locked;
 use crate::sys::sync::AtomicUsize;
@@ -113,7 +113,7 @@ pub(super) fn lock_for_fork() {
 
 pub(super) fn unlock_after_fork(in_child: bool) {
     if in_child {
-        THREADS.store(1, Relaxed);
+        THREADS.store(thread::existing().is_some().into(), Relaxed);
         purger::forget();
     }
     PURGING.unlock_after_fork();

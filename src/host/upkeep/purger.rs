@@ -3,7 +3,8 @@
 //! It ends when it has long had nothing to return, or when the program has one thread again. Its
 //! state only decides when to look, and the heap's own synchronisation covers what is found.
 
-use crate::host::{HEAP, upkeep};
+use crate::host::HEAP;
+use crate::host::upkeep::{self, live_threads};
 use crate::sys::sync::Futex;
 use crate::sys::{self, Helper};
 use core::cell::Cell;
@@ -54,6 +55,10 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
         }
     }
     PURGER.forget();
+    // Frees until now have left their memory to this thread, and no call may follow them.
+    if upkeep::has_surplus() {
+        HEAP.trim(None);
+    }
     ptr::null_mut()
 }
 
@@ -91,8 +96,4 @@ fn pause() -> bool {
             _ => {}
         }
     }
-}
-
-fn live_threads() -> usize {
-    1 + usize::from(sys::has_other_threads(1))
 }

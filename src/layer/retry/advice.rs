@@ -16,7 +16,8 @@ pub(crate) enum Manner {
 pub(crate) struct Advice {
     /// `true` only if use is surely under the soft threshold. It is asked after every success.
     pub(crate) is_calm: fn() -> bool,
-    pub(crate) fill: fn() -> Fill,
+    /// It is given the bytes of a request that has been served, and that the heap has yet to count.
+    pub(crate) fill: fn(usize) -> Fill,
     /// The bytes in use, roughly and cheaply.
     pub(crate) in_use: fn() -> usize,
     /// How much of the use is the calling thread's doing.

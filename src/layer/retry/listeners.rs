@@ -11,14 +11,17 @@ use core::cell::Cell;
 use core::ffi::c_void;
 use core::time::Duration;
 use core::{fmt, mem, ptr};
-use once_cell::race::OnceBox;
+use once_cell::race::{OnceBox, OnceRef};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 /// How often listeners hear while pressure lasts.
 const REMINDER_PERIOD: Duration = Duration::from_millis(100);
+const LOOKOUT_PERIOD: Duration = Duration::from_millis(500);
 
 type Measure = Box<dyn Fn() -> usize + Send + Sync>;
+/// Looks for pressure that no request causes, and returns whether to look again later.
+pub(crate) type Lookout = fn() -> bool;
 
 #[derive(Clone)]
 struct Listener {
@@ -42,6 +45,7 @@ struct Hub {
     list: Locked<List>,
     helper: Helper,
     measure: OnceBox<Measure>,
+    lookout: OnceRef<'static, Lookout>,
     // ORDERING: the fields below are Relaxed throughout. A call of the helper publishes the first
     // three, and the others are hints.
     /// The latest figure, which a fresher one may replace.
@@ -76,6 +80,15 @@ impl Listeners {
 
     pub(super) fn measure_with(&self, measure: Measure) {
         self.hub().measure.get_or_init(|| Box::new(measure));
+    }
+
+    pub(super) fn post(&self, lookout: &'static Lookout) {
+        if let Some(hub) = self.0.get().filter(|_| self.exist()) {
+            _ = hub.lookout.set(lookout);
+            if !hub.helper.rouse() {
+                hub.summon();
+            }
+        }
     }
 
     pub(super) fn add(&self, listener: impl Fn(usize) + Send + Sync + 'static) -> PressureGuard {
@@ -146,6 +159,7 @@ impl Hub {
             list: Locked::new(List::default()),
             helper: Helper::new(),
             measure: OnceBox::new(),
+            lookout: OnceRef::new(),
             wanted: AtomicUsize::new(0),
             asked: AtomicUsize::new(0),
             closed: AtomicBool::new(false),
@@ -202,6 +216,8 @@ impl Hub {
             if wanted != 0 {
                 self.call_each(wanted);
                 has_just_called = true;
+            } else if self.count.load(Relaxed) != 0 && self.lookout.get().is_some_and(|it| it()) {
+                self.helper.rest(LOOKOUT_PERIOD);
             } else if self.helper.is_dismissed() {
                 return;
             }

@@ -15,7 +15,7 @@ mod wait;
 
 pub(crate) use advice::{Advice, Manner};
 pub use listeners::PressureGuard;
-pub(crate) use listeners::on_listener_thread;
+pub(crate) use listeners::{Lookout, on_listener_thread};
 pub(crate) use pressure::Fill;
 
 use crate::source::{AllocError, Block, Request, Source, Usage};
@@ -156,6 +156,12 @@ impl<S> Retry<S> {
         self.listeners.measure_with(Box::new(measure));
     }
 
+    /// Has the listeners' thread run `lookout` until that declines, if there are listeners. It does
+    /// not allocate. Every call has to give the same one.
+    pub(crate) fn post_lookout(&self, lookout: &'static Lookout) {
+        self.listeners.post(lookout);
+    }
+
     /// Tells waiters that memory was freed by another way than `release`.
     #[inline]
     pub(crate) fn wake_waiters(&self) {
@@ -224,7 +230,7 @@ impl<S: Source> Retry<S> {
                 self.recover((size, growth), first_error, &mut attempt, &mut reclaim)
             }
         };
-        result.inspect(|_| self.watch_use())
+        result.inspect(|_| self.watch_use_with(growth))
     }
 
     /// Whether a request may be tried ahead of those that wait.

@@ -53,9 +53,9 @@ impl<S: Source> Retry<S> {
     }
 
     /// `None` if there can be no pressure.
-    fn fill(&self) -> Option<Fill> {
+    fn fill(&self, uncounted: usize) -> Option<Fill> {
         if let Some(advice) = self.advice.get() {
-            return (!(advice.is_calm)()).then(advice.fill);
+            return (!(advice.is_calm)()).then(|| (advice.fill)(uncounted));
         }
         let usage = self.inner.usage();
         let (limit, taken) = (usage.limit?, usage.held.saturating_sub(usage.cached));
@@ -71,21 +71,27 @@ impl<S: Source> Retry<S> {
     }
 
     pub(crate) fn bytes_to_shed(&self) -> usize {
-        self.fill().map_or(0, Fill::bytes_to_shed)
+        self.fill(0).map_or(0, Fill::bytes_to_shed)
     }
 
     /// Tells listeners when pressure begins, at each further 1/64 of the limit, and when they have
     /// not heard for a while. Called after use has grown.
     #[inline]
     pub(crate) fn watch_use(&self) {
+        self.watch_use_with(0);
+    }
+
+    /// `uncounted` is a request that has just been served.
+    #[inline]
+    pub(super) fn watch_use_with(&self, uncounted: usize) {
         if self.listeners.exist() {
-            self.tell_if_due();
+            self.tell_if_due(uncounted);
         }
     }
 
-    fn tell_if_due(&self) {
+    fn tell_if_due(&self, uncounted: usize) {
         let told = self.use_told.load(Relaxed);
-        let Some(fill) = self.fill().filter(|fill| fill.bytes_to_shed() != 0) else {
+        let Some(fill) = self.fill(uncounted).filter(|fill| fill.bytes_to_shed() != 0) else {
             if told != 0 {
                 self.use_told.store(0, Relaxed);
             }

@@ -295,9 +295,9 @@ impl Place<'_> {
     }
 
     /// For a waiter whose time has run out: whether another goes first, so that this one should
-    /// wait for `grace` more. One that has grown the heap far more, and by over `least`, is refused
+    /// wait for `grace` more. One that has a far larger part of `in_use` is refused
     /// now. A request that has not failed never is: it may fit, and a refusal can be an abort.
-    pub(super) fn is_spared(&self, now: Duration, grace: Duration, least: usize) -> bool {
+    pub(super) fn is_spared(&self, now: Duration, grace: Duration, in_use: usize) -> bool {
         let (mut line, own) = (self.queue.line.lock(), self.waiter);
         own.has_failed.set(true);
         let may_yet_free = |it: &Refused| {
@@ -311,7 +311,7 @@ impl Place<'_> {
         let refused = Refused { thread: greatest.thread, growth: greatest.growth, at: now };
         let is_spared = !ptr::eq(greatest, own);
         if is_spared {
-            if greatest.growth <= least.max(own.growth.saturating_mul(2)) {
+            if greatest.growth <= own.growth.saturating_mul(2).clamp(in_use / 128, in_use / 2) {
                 return true;
             }
             greatest.must_give_up.set(true);

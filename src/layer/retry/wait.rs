@@ -149,7 +149,7 @@ impl<'a, S: Source, T> Wait<'a, S, T> {
             }
             if let Some(error) = self.error.filter(|_| is_last && has_failed) {
                 let is_spared = |&grace: &Duration| {
-                    !found.must_give_up && place.is_spared(sys::now(), grace, retry.in_use() / 128)
+                    !found.must_give_up && place.is_spared(sys::now(), grace, retry.in_use())
                 };
                 deadline = grace.take().filter(is_spared).ok_or(error)? + sys::now();
             }

@@ -147,7 +147,6 @@ impl<B: Source<Space = Host>> Shards<B> {
     }
 
     /// Calls `visit`, with no lock held, with each segment and the bytes committed in it.
-    #[allow(dead_code)]
     pub(crate) fn for_each_segment(&self, mut visit: impl FnMut(core::ops::Range<usize>, usize)) {
         for shard in self.iter() {
             let mut cursor = 0;
