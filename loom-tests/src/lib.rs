@@ -21,6 +21,7 @@ mount! {
     "../../src/stats.rs" as mod stats;
 }
 
+mod budgets;
 mod check;
 mod device;
 mod host;

@@ -1,6 +1,7 @@
 //! The thread that wakes futures on behalf of allocator calls, which must not run a waker.
 //!
-//! The first future that has to wait starts it. It sleeps for good while nothing is over or queued.
+//! The first future that has to wait starts it. It sleeps while nothing is over or queued, and ends
+//! when no future has been waiting for a while.
 
 use crate::accounts::budgets::TREE;
 use crate::host::{self, hooks::WholeHeap};
@@ -27,9 +28,10 @@ pub(super) fn start() {
 #[cold]
 fn spawn() {
     extern "C" fn run(_: *mut c_void) -> *mut c_void {
-        serve()
+        serve();
+        core::ptr::null_mut()
     }
-    // A forked child may have inherited work with no alert.
+    // The last helper may have taken an alert with it, at its end or in a fork.
     TREE.alert();
     // SAFETY: `run` does not use its argument.
     let spawn = || unsafe {
@@ -40,15 +42,15 @@ fn spawn() {
     }
 }
 
-fn serve() -> ! {
+fn serve() {
     let mut next_telling = Duration::ZERO;
-    loop {
-        TREE.wait_for_alert();
+    while TREE.wait_for_alert() {
         let start = sys::now();
         // A waker may panic, and so may the drop of what it panics with.
         let round = catch_unwind(|| TREE.round(&WholeHeap)).map_err(core::mem::forget);
-        if round.as_ref().is_ok_and(|round| round.root_lacks != 0) && start >= next_telling {
-            host::limit::pressure();
+        let root_lacks = round.as_ref().map_or(0, |round| round.root_lacks);
+        if root_lacks != 0 && start >= next_telling {
+            host::limit::tell_listeners(root_lacks);
             next_telling = start + TELL_PERIOD;
         }
         if round.is_err() || round.is_ok_and(|round| round.is_unfinished) {

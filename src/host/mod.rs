@@ -83,6 +83,13 @@ pub(crate) fn stats() -> Stats {
     stats
 }
 
+/// The stats without what only the system knows, which takes a file to find out.
+pub(crate) fn counters() -> Stats {
+    start();
+    limit::follow_container();
+    HEAP.stats()
+}
+
 pub(crate) fn reset_stats() {
     HEAP.reset_stats(thread::existing());
 }

@@ -4,10 +4,10 @@ use super::calls::{Calls, Contents, resized};
 use crate::accounts::budgets::current::{self, WhenOver};
 use crate::accounts::budgets::marks::{self, Mark};
 use crate::accounts::budgets::{ROOT, Room, TREE, Whole, amount};
-use crate::host::{HEAP, granted_size, switch, thread};
+use crate::host::{HEAP, granted_size, limit, switch, thread};
 use crate::layer::Refusal;
 use crate::records::Id;
-use crate::source::{AllocError, Source};
+use crate::source::AllocError;
 use crate::sys::sync::Futex;
 use core::alloc::Layout;
 use core::cell::Cell;
@@ -36,15 +36,12 @@ pub(crate) struct WholeHeap;
 
 impl Whole for WholeHeap {
     fn room(&self) -> Option<Room> {
-        let usage = HEAP.retry().usage();
-        let used = usage.held.saturating_sub(usage.cached);
-        let percent = usize::from(crate::settings::get().soft_percent);
-        usage.limit.map(|limit| Room { capacity: limit / 100 * percent, used })
+        limit::room().map(|(capacity, used)| Room { capacity, used })
     }
 
     #[inline]
     fn shortfall(&self) -> usize {
-        HEAP.retry().waiting_bytes()
+        limit::shortfall()
     }
 
     fn watch(&self, on: bool) {

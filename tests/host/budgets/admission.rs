@@ -4,6 +4,7 @@ use super::{Task, block};
 use crate::harness::{Case, case, wait_until};
 use crate::{HEAP, MIB};
 use millpond::budget::{Budget, Reason};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -17,10 +18,9 @@ pub fn cases() -> Vec<Case> {
         case(what_can_never_fit_fails_at_once),
         case(a_child_needs_room_in_every_ancestor),
         case(a_change_of_limit_moves_the_queue),
-        case(the_root_gives_what_its_soft_threshold_leaves).only_if(false),
-        case(the_root_gives_what_its_soft_threshold_leaves)
-            .env("MILLPOND_BYPASS", "1")
-            .only_if(false),
+        case(the_root_gives_what_its_soft_threshold_leaves),
+        case(the_root_gives_what_its_soft_threshold_leaves).env("MILLPOND_BYPASS", "1"),
+        case(admission_follows_a_shadow_queue),
         case(tasks_that_race_and_give_up_never_overfill),
     ]
 }
@@ -138,6 +138,47 @@ fn the_root_gives_what_its_soft_threshold_leaves() {
     wait_until(|| WANTED.load(SeqCst) >= 15 * MIB);
     drop(cache);
     second.finish().unwrap();
+}
+
+/// Random calls, against a plain queue and a sum. Sizes are in mebibytes.
+fn admission_follows_a_shadow_queue() {
+    for seed in 0..40 {
+        let (mut rng, mut limit) = (fastrand::Rng::with_seed(seed), 20);
+        let (parent, mut queue) = (parent(limit), VecDeque::new());
+        let mut admitted: Vec<(usize, Budget)> = Vec::new();
+        let sum = |admitted: &[(usize, Budget)]| admitted.iter().map(|it| it.0).sum::<usize>();
+        for step in 0..300 {
+            let (size, place) = (rng.usize(..=12), format!("seed {seed}, step {step}"));
+            let fits = queue.is_empty() && sum(&admitted) + size <= limit;
+            match rng.u8(..8) {
+                0..3 if size <= limit && !fits => {
+                    queue.push_back((size, Task::pending(parent.admit("queued", size * MIB))));
+                }
+                0..4 => match parent.try_admit("at once", size * MIB) {
+                    Ok(child) if fits => admitted.push((size, child)),
+                    Err(error) if !fits => {
+                        assert_eq!(error.reason() == Reason::NeverFits, size > limit, "{place}");
+                    }
+                    other => panic!("{other:?} at {place}"),
+                },
+                4 if !queue.is_empty() => drop(queue.remove(rng.usize(..queue.len()))),
+                5 if rng.bool() => {
+                    limit = rng.usize(8..30);
+                    parent.set_limit(limit * MIB);
+                }
+                _ if admitted.is_empty() => {}
+                _ => drop(admitted.swap_remove(rng.usize(..admitted.len()))),
+            }
+            while let Some((size, mut head)) =
+                queue.pop_front_if(|(size, _)| *size > limit || sum(&admitted) + *size <= limit)
+            {
+                let result = head.finish();
+                assert_eq!(result.is_ok(), size <= limit, "{place}");
+                admitted.extend(result.map(|child| (size, child)));
+            }
+            assert!(queue.iter_mut().all(|(_, task)| task.poll().is_pending()), "{place}");
+        }
+    }
 }
 
 fn tasks_that_race_and_give_up_never_overfill() {

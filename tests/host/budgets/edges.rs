@@ -24,6 +24,8 @@ pub fn cases() -> Vec<Case> {
         case(a_thread_that_never_comes_out_keeps_its_budget).native(),
         #[cfg(target_os = "linux")]
         case(a_forked_child_has_its_own_copy).native(),
+        #[cfg(target_os = "linux")]
+        case(the_helper_ends_when_idle_and_comes_back).native(),
     ]
 }
 
@@ -165,4 +167,15 @@ fn a_forked_child_has_its_own_copy() {
         assert_eq!(budget.used(), MIB);
         budget.set_limit(usize::MAX);
     });
+}
+
+#[cfg(target_os = "linux")]
+fn the_helper_ends_when_idle_and_comes_back() {
+    let budget = Budget::root().child("budget", MIB);
+    for _ in 0..2 {
+        wait_until(|| crate::os::threads() == 1);
+        let mut run = Task::pending(budget.run(holding(KIB)));
+        let _excess = budget.enter(|| block(2 * MIB));
+        run.finish().unwrap_err();
+    }
 }

@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Case> {
         case(an_overdraft_is_served_and_fails_the_check),
         silent(case(a_refusal_keeps_every_limit)),
         silent(case(a_refusal_keeps_every_limit).env("MILLPOND_BYPASS", "1")),
-        silent(case(a_full_heap_refuses_at_once)).only_if(false),
+        silent(case(a_full_heap_refuses_at_once)),
         case(racing_threads_are_refused_at_the_limit),
         case(a_producer_waits_for_its_consumer),
         case(a_producer_waits_for_its_consumer).env("MILLPOND_BYPASS", "1"),
@@ -32,7 +32,7 @@ pub fn cases() -> Vec<Case> {
         case(only_the_largest_running_child_fails),
         case(a_child_that_is_over_fails_before_a_larger_one),
         case(an_outer_run_fails_only_if_an_inner_is_not_enough),
-        case(a_full_heap_fails_the_largest_run).only_if(false),
+        case(a_full_heap_fails_the_largest_run),
     ]
 }
 

@@ -1,4 +1,6 @@
-//! Stats and the limit on a system with no backend. It needs no thread, clock or file.
+//! Stats, the limit and budgets on a system with no backend. It needs no thread, clock or file.
+
+use millpond::budget::{Budget, WhenOver};
 
 #[global_allocator]
 static HEAP: millpond::HostHeap = millpond::HostHeap;
@@ -20,4 +22,12 @@ fn main() {
     assert!(Vec::<u8>::new().try_reserve_exact(3 * MIB).is_ok());
     assert!(HEAP.stats().num_failures == 1 && HEAP.stats().max_bytes_held <= 4 * MIB);
     assert!(millpond::picture().contains("</html>"));
+
+    let budget = Budget::root().try_admit("query", MIB).unwrap();
+    let mut rows = Vec::<u8>::new();
+    assert!(budget.enter_with(WhenOver::Refuse, || rows.try_reserve_exact(2 * MIB)).is_err());
+    budget.enter(|| rows.reserve_exact(2 * MIB));
+    assert!(budget.used() == 2 * MIB && budget.check().is_err());
+    drop(rows);
+    assert_eq!(budget.used(), 0);
 }

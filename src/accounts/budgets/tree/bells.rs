@@ -11,7 +11,6 @@
 use super::{Asker, Tree, Verdict, Whole};
 use crate::records::{Id, Linked};
 use crate::sys::sync::AtomicU32;
-use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::{self, Locked, Zeroable};
 use core::mem::{self, MaybeUninit};
 use core::task::Waker;
@@ -124,39 +123,19 @@ impl Tree {
         self.bells.all.get(bell)?.sleeper.lock().take()
     }
 
-    /// Asks for a round. Safe inside an allocation.
-    pub(crate) fn alert(&self) {
-        // ORDERING: Release pairs with the Acquire in `wait_for_alert`, and publishes the cause.
-        // Model: `budgets::overrun_against_pending_run`.
-        if self.alerts.swap(1, Release) == 0 {
-            self.alerts.wake_one();
-        }
+    /// Every bell that has been set. One that is set later is set after the call.
+    fn ropes(&self) -> impl Iterator<Item = &Rope> {
+        (self.bells.growth.lock(), self.bells.all.iter()).1.map(|(_, rope)| rope)
     }
 
-    /// `true` for the one caller that is to start the thread for the rounds.
-    #[inline]
-    pub(crate) fn appoint_helper(&self) -> bool {
-        // ORDERING: Relaxed, here and below. It only picks one caller.
-        !self.has_helper.load(Relaxed) && !self.has_helper.swap(true, Relaxed)
-    }
-
-    pub(crate) fn dismiss_helper(&self) {
-        self.has_helper.store(false, Relaxed);
-    }
-
-    pub(crate) fn wait_for_alert(&self) {
-        // ORDERING: Acquire pairs with the Release in `alert`.
-        while self.alerts.swap(0, Acquire) == 0 {
-            self.alerts.wait(0, None);
-        }
+    pub(super) fn is_any_bell_set(&self) -> bool {
+        self.ropes().any(|rope| rope.sleeper.lock().get().is_some())
     }
 
     /// Wakes the futures that have to fail, whose time is up, or whose turn has come.
     pub(crate) fn round(&self, whole: &impl Whole) -> Round {
         let (mut round, now) = (self.serve_all_queues(whole), sys::now());
-        // With the lock, a bell that is not seen here is set after this.
-        let bells = (self.bells.growth.lock(), self.bells.all.iter()).1;
-        for (_, rope) in bells {
+        for rope in self.ropes() {
             let mut sleeper = rope.sleeper.lock();
             let is_due = sleeper.get().is_some_and(|&(_, until)| match until {
                 Until::Turn(deadline) => deadline <= now,

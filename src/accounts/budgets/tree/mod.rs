@@ -16,6 +16,7 @@
 //! the budget is admitted.
 
 mod admission;
+mod alerts;
 mod balance;
 mod bells;
 mod listing;
@@ -83,21 +84,21 @@ pub(crate) struct Tree {
 
 impl Tree {
     const_fn! {
-           pub(crate) fn new() -> Self {
-               Self {
-                   root: Record::new(),
-                   records: Recycler::new(),
-                   bells: Recycler::new(),
-                   tills: tills::Tills::new(),
-                   admissions: CachePadded::new(Locked::new(admission::Admissions::EMPTY)),
-                   judging: CachePadded::new(Locked::new(())),
-                   alerts: CachePadded::new(Futex::new(0)),
-                   switching: Locked::new(()),
-                   is_watching: AtomicBool::new(false),
-    has_helper: AtomicBool::new(false),
-               }
-           }
-       }
+        pub(crate) fn new() -> Self {
+            Self {
+                root: Record::new(),
+                records: Recycler::new(),
+                bells: Recycler::new(),
+                tills: tills::Tills::new(),
+                admissions: CachePadded::new(Locked::new(admission::Admissions::EMPTY)),
+                judging: CachePadded::new(Locked::new(())),
+                alerts: CachePadded::new(Futex::new(0)),
+                switching: Locked::new(()),
+                is_watching: AtomicBool::new(false),
+                has_helper: AtomicBool::new(false),
+            }
+        }
+    }
 
     #[inline]
     fn get(&self, id: Id) -> &Record {

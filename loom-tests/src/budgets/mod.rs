@@ -1,0 +1,43 @@
+//! The real tree of budgets, and a stand-in for the heap at its root.
+
+mount! {
+    "../../../src/accounts/budgets/tree/mod.rs" as pub(crate) mod tree;
+}
+
+use crate::sys::sync::AtomicBool;
+use crate::sys::sync::Ordering::Relaxed;
+use tree::{Room, Whole};
+
+/// With one, a record that any thread gives back is the next to be taken.
+const LANES: usize = 1;
+
+/// A heap that is empty and never over.
+#[derive(Default)]
+pub(crate) struct EmptyHeap {
+    capacity: Option<usize>,
+    is_watched: AtomicBool,
+}
+
+impl EmptyHeap {
+    pub(crate) fn with_capacity(capacity: usize) -> Self {
+        Self { capacity: Some(capacity), ..Self::default() }
+    }
+
+    pub(crate) fn is_watched(&self) -> bool {
+        self.is_watched.load(Relaxed)
+    }
+}
+
+impl Whole for EmptyHeap {
+    fn room(&self) -> Option<Room> {
+        self.capacity.map(|capacity| Room { capacity, used: 0 })
+    }
+
+    fn shortfall(&self) -> usize {
+        0
+    }
+
+    fn watch(&self, on: bool) {
+        self.is_watched.store(on, Relaxed);
+    }
+}
