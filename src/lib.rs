@@ -26,7 +26,8 @@
 //! | Run the same policies over your own backend | [`layer`], [`source`] |
 //!
 //! The feature `serde` makes the stats and reports serialisable, and `checked` stops the program at
-//! a misuse of the heap. The package's `docs` folder has the guides and the `MILLPOND_*` settings.
+//! a misuse of the heap. `tower` gives each HTTP request a budget, and `allocator-api2` charges single
+//! collections to one. The package's `docs` folder has the guides and the `MILLPOND_*` settings.
 
 #![deny(missing_docs)]
 

@@ -32,11 +32,15 @@ mod admit;
 mod error;
 mod helper;
 mod run;
+#[cfg(feature = "tower")]
+mod tower;
 
 pub use crate::accounts::budgets::current::WhenOver;
 pub use admit::Admit;
 pub use error::{OverBudget, Reason};
 pub use run::Run;
+#[cfg(feature = "tower")]
+pub use tower::{BudgetBody, BudgetLayer, BudgetService};
 
 use crate::accounts::budgets::{Asker, Name, ROOT, TREE, Verdict, current};
 use crate::host::hooks::{self, WholeHeap};
@@ -133,6 +137,16 @@ impl Budget {
         hooks::in_budget(self.id, when_over, work)
     }
 
+    /// Charges the allocations of `work` here, and leaves what happens at a limit as it is.
+    #[cfg(feature = "allocator-api2")]
+    pub(crate) fn charging<R>(&self, work: impl FnOnce() -> R) -> R {
+        if current::id() == self.id {
+            work()
+        } else {
+            hooks::in_budget(self.id, current::when_over(), work)
+        }
+    }
+
     /// Polls `future` inside this budget, and drops it if the budget is over when it yields or while
     /// it is pending. A future that finishes keeps its output.
     ///
@@ -167,7 +181,7 @@ impl Budget {
 
     /// The highest that [`used`](Self::used) has been. It can miss 32 KiB for each thread inside.
     pub fn peak(&self) -> usize {
-        if self.id == ROOT { host::stats().max_bytes_in_use } else { TREE.peak(self.id) }
+        if self.id == ROOT { host::counters().max_bytes_in_use } else { TREE.peak(self.id) }
     }
 
     /// The limit. It is `usize::MAX` if there is none.
@@ -230,11 +244,11 @@ fn name_of(id: Id) -> Name {
 }
 
 fn used_by(id: Id) -> usize {
-    if id == ROOT { host::stats().bytes_in_use } else { TREE.used(id) }
+    if id == ROOT { host::counters().bytes_in_use } else { TREE.used(id) }
 }
 
 fn limit_of(id: Id) -> usize {
-    if id == ROOT { host::stats().bytes_limit.unwrap_or(usize::MAX) } else { TREE.limit(id) }
+    if id == ROOT { host::counters().bytes_limit.unwrap_or(usize::MAX) } else { TREE.limit(id) }
 }
 
 /// It also starts the heap, so that the limit in the settings applies.

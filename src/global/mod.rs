@@ -1,5 +1,7 @@
 //! `HostHeap`: the public handle, its fast path, and the shell that every other call goes through.
 
+#[cfg(feature = "allocator-api2")]
+mod allocator;
 mod exit;
 mod fast_path;
 #[cfg(target_os = "linux")]

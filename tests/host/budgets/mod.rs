@@ -2,8 +2,12 @@
 
 mod accounting;
 mod admission;
+#[cfg(feature = "allocator-api2")]
+mod collections;
 mod edges;
 mod overruns;
+#[cfg(feature = "tower")]
+mod tower;
 
 use crate::block::Block;
 use crate::harness::Case;
@@ -13,7 +17,16 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::{Context, Poll, Wake, Waker};
 
 pub fn cases() -> Vec<Case> {
-    let files = [accounting::cases(), admission::cases(), edges::cases(), overruns::cases()];
+    let files = [
+        accounting::cases(),
+        admission::cases(),
+        #[cfg(feature = "allocator-api2")]
+        collections::cases(),
+        edges::cases(),
+        overruns::cases(),
+        #[cfg(feature = "tower")]
+        tower::cases(),
+    ];
     files.into_iter().flatten().collect()
 }
 
