@@ -1,39 +1,54 @@
 //! The state of one device, and its bytes.
 
+use crate::graph::UserObject;
 use crate::stream::{Event, Stream};
 use crate::work::Work;
 use crate::*;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::thread::ThreadId;
+use std::time::Duration;
 
 /// Bytes are stored under this mask, so that fresh memory is not zero yet costs no host pages.
 const MASK: u8 = 0xa5;
+
+/// What a process can reserve on x86-64.
+const ADDRESS_SPACE: usize = 1 << 47;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Origin {
     Plain,
     Pool,
+    Graph,
     Mapping { handle: usize, accessible: bool },
 }
 
 pub(crate) struct Region {
-    pub bytes: Vec<u8>,
+    pub size: usize,
+    /// Empty for a mapping, whose bytes are its handle's.
+    bytes: Vec<u8>,
     pub origin: Origin,
 }
 
 /// Memory from `cuMemCreate`. It lasts until it is both released and unmapped.
 pub(crate) struct Physical {
-    pub size: usize,
+    pub bytes: Vec<u8>,
     pub released: bool,
-    pub mapped: bool,
+    pub mappings: usize,
 }
 
 pub(crate) struct Card {
     pub context: usize,
     pub sticky: Option<Code>,
     pub violations: usize,
+    pub waits: usize,
+    pub time: Duration,
+    pub is_active: bool,
+    /// How many streams are being captured.
+    pub captures: usize,
     pub used: usize,
+    pub stranded: usize,
     pub regions: BTreeMap<usize, Region>,
     pub reservations: BTreeMap<usize, usize>,
     pub physical: BTreeMap<usize, Physical>,
@@ -46,6 +61,7 @@ pub(crate) struct Card {
     pub default_streams: Vec<(Option<ThreadId>, usize)>,
     pub events: BTreeMap<usize, Event>,
     pub graphs: BTreeMap<usize, Vec<Work>>,
+    pub user_objects: BTreeMap<usize, Arc<UserObject>>,
     pub modules: BTreeMap<usize, String>,
     addresses_used: usize,
     handles_used: usize,
@@ -57,7 +73,12 @@ impl Card {
             context: 0,
             sticky: None,
             violations: 0,
+            waits: 0,
+            time: Duration::ZERO,
+            is_active: false,
+            captures: 0,
             used: 0,
+            stranded: 0,
             regions: BTreeMap::new(),
             reservations: BTreeMap::new(),
             physical: BTreeMap::new(),
@@ -68,6 +89,7 @@ impl Card {
             default_streams: Vec::new(),
             events: BTreeMap::new(),
             graphs: BTreeMap::new(),
+            user_objects: BTreeMap::new(),
             modules: BTreeMap::new(),
             addresses_used: 1 << 32,
             handles_used: 1 << 20,
@@ -89,7 +111,7 @@ impl Card {
     }
 
     pub fn new_addresses(&mut self, size: usize) -> Result<usize, Code> {
-        if size > 1 << 40 {
+        if size > 1 << 40 || self.addresses_used + size > ADDRESS_SPACE {
             return Err(OUT_OF_MEMORY);
         }
         let start = self.context + self.addresses_used;
@@ -98,7 +120,7 @@ impl Card {
     }
 
     pub fn charge(&mut self, size: usize) -> Status {
-        if size > CAPACITY - self.used {
+        if size > (CAPACITY - self.used).saturating_sub(self.stranded) {
             return Err(OUT_OF_MEMORY);
         }
         self.used += size;
@@ -106,7 +128,8 @@ impl Card {
     }
 
     pub fn add_region(&mut self, start: usize, size: usize, origin: Origin) {
-        self.regions.insert(start, Region { bytes: vec![0; size], origin });
+        let own = if matches!(origin, Origin::Mapping { .. }) { 0 } else { size };
+        self.regions.insert(start, Region { size, bytes: vec![0; own], origin });
     }
 
     /// Counts a violation if queued work touches memory that is about to go.
@@ -124,11 +147,17 @@ impl Card {
                 self.regions.range_mut(..=range.start).next_back().ok_or(ILLEGAL_ADDRESS)?;
             let offset = range.start - start;
             let barred = matches!(region.origin, Origin::Mapping { accessible: false, .. });
-            if barred || offset >= region.bytes.len() {
+            if barred || offset >= region.size {
                 return Err(ILLEGAL_ADDRESS);
             }
-            let length = range.len().min(region.bytes.len() - offset);
-            visit(&mut region.bytes[offset..offset + length]);
+            let length = range.len().min(region.size - offset);
+            let bytes = match region.origin {
+                Origin::Mapping { handle, .. } => {
+                    &mut self.physical.get_mut(&handle).ok_or(ILLEGAL_ADDRESS)?.bytes
+                }
+                _ => &mut region.bytes,
+            };
+            visit(&mut bytes[offset..offset + length]);
             range.start += length;
         }
         Ok(())

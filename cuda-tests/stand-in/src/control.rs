@@ -72,6 +72,24 @@ extern "C" fn stand_in_violations(device: usize) -> usize {
     lock(context_of(device)).expect("no such device").violations
 }
 
+/// The calls on a device that had to wait for queued work.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_waits(device: usize) -> usize {
+    lock(context_of(device)).expect("no such device").waits
+}
+
+/// What a device's calls for memory would have taken on a card, without the waits.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_microseconds(device: usize) -> u64 {
+    lock(context_of(device)).expect("no such device").time.as_micros() as u64
+}
+
+/// Makes the last `bytes` of a device's memory count as free, and yet fail to be allocated.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_strand(device: usize, bytes: usize) {
+    lock(context_of(device)).expect("no such device").stranded = bytes;
+}
+
 /// Pieces of work that are queued on a device and have not run.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_queued(device: usize) -> usize {

@@ -3,7 +3,6 @@
 use crate::*;
 use std::ffi::{c_char, c_int};
 use std::sync::Once;
-use std::sync::atomic::Ordering::Relaxed;
 
 const MAPPING_SUPPORTED: u32 = 102;
 const POOLS_SUPPORTED: u32 = 115;
@@ -73,7 +72,20 @@ export! {
     }
 
     fn cuDevicePrimaryCtxRetain(out: Out<usize>, device: c_int) {
+        lock(context_for(device)?)?.is_active = true;
         out.set(context_for(device)?)
+    }
+
+    fn cuDevicePrimaryCtxGetState(device: c_int, flags: Out<u32>, is_active: Out<c_int>) {
+        flags.set(0)?;
+        is_active.set(lock(context_for(device)?)?.is_active.into())
+    }
+
+    fn cuCtxGetDevice(out: Out<c_int>) {
+        match CURRENT_CONTEXT.get() {
+            0 => Err(INVALID_CONTEXT),
+            context => out.set(ordinal_of(context) as c_int),
+        }
     }
 
     fn cuDevicePrimaryCtxRelease_v2(device: c_int) {

@@ -3,16 +3,36 @@
 use crate::stream::LEGACY;
 use crate::work::Work;
 use crate::*;
+use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 const GLOBAL: u32 = 0;
 const RELAXED: u32 = 2;
+const NO_DESTRUCTOR_SYNC: u32 = 1;
+const MOVE_REFERENCE: u32 = 1;
 
 thread_local! {
     static THREAD_MODE: Cell<u32> = const { Cell::new(GLOBAL) };
 }
 
+/// Something of the application's that graphs keep alive.
+pub(crate) struct UserObject {
+    pointer: usize,
+    destroy: unsafe extern "C" fn(usize),
+}
+
+impl Drop for UserObject {
+    /// It runs under the card's lock, so a destructor that breaks the rule against calling the
+    /// driver hangs.
+    fn drop(&mut self) {
+        // SAFETY: the application gave these two to be called once.
+        unsafe { (self.destroy)(self.pointer) };
+    }
+}
+
 pub(crate) struct Capture {
+    /// Names the graph that is being made.
+    graph: usize,
     /// `None` once an illegal call has broken the capture.
     work: Option<Vec<Work>>,
     mode: u32,
@@ -63,7 +83,11 @@ export! {
     }
 
     fn cuStreamIsCapturing(stream: usize, out: Out<u32>) {
-        let mut card = if stream >> DEVICE_SHIFT == 0 { current_card() } else { card_of(stream) }?;
+        let context = if stream >> DEVICE_SHIFT == 0 { CURRENT_CONTEXT.get() } else { stream };
+        if EVENTFUL.get(ordinal_of(context)).is_some_and(|flag| !flag.load(Relaxed)) {
+            return out.set(0);
+        }
+        let mut card = card_of_stream(stream)?;
         let index = card.stream(stream)?;
         let implicated = |other: &stream::Stream| other.blocking && other.capture.is_some();
         if stream <= LEGACY && card.streams.iter().any(implicated) {
@@ -78,12 +102,13 @@ export! {
 
     fn cuStreamBeginCapture_v2(stream: usize, mode: u32) {
         let mut card = current_card()?;
-        let index = card.stream(stream)?;
+        let (index, graph) = (card.stream(stream)?, card.new_handle());
         match &mut card.streams[index].capture {
             _ if stream <= LEGACY => Err(CAPTURE_UNSUPPORTED),
             Some(_) => Err(ILLEGAL_STATE),
             capture => {
-                *capture = Some(Capture { work: Some(vec![]), mode, thread: thread::current().id() });
+                *capture = Some(Capture { graph, work: Some(vec![]), mode, thread: thread::current().id() });
+                card.captures += 1;
                 Ok(())
             }
         }
@@ -93,10 +118,56 @@ export! {
         let mut card = current_card()?;
         let index = card.stream(stream)?;
         let capture = card.streams[index].capture.take().ok_or(ILLEGAL_STATE)?;
+        card.captures -= 1;
         if capture.mode != RELAXED && capture.thread != thread::current().id() {
             return Err(CAPTURE_WRONG_THREAD);
         }
-        out.set(card.add_graph(capture.work.ok_or(CAPTURE_INVALIDATED)?))
+        let mut work = capture.work.ok_or(CAPTURE_INVALIDATED)?;
+        // User objects outlast all the work of a launch.
+        work.sort_by_key(|work| matches!(work, Work::Keep(_)));
+        out.set(card.add_graph(work))
+    }
+
+    fn cuStreamGetCaptureInfo_v2(
+        stream: usize,
+        status: Out<u32>,
+        _id: usize,
+        graph: Out<usize>,
+        _dependencies: usize,
+        _count: usize,
+    ) {
+        let mut card = card_of_stream(stream)?;
+        let index = card.stream(stream)?;
+        let Some(capture) = &card.streams[index].capture else { return status.set(0) };
+        graph.set(capture.graph)?;
+        status.set(if capture.work.is_some() { 1 } else { 2 })
+    }
+
+    fn cuUserObjectCreate(
+        out: Out<usize>,
+        pointer: usize,
+        destroy: unsafe extern "C" fn(usize),
+        references: u32,
+        flags: u32,
+    ) {
+        if (references, flags) != (1, NO_DESTRUCTOR_SYNC) {
+            return Err(NOT_SUPPORTED);
+        }
+        let mut card = current_card()?;
+        let object = card.new_handle();
+        card.user_objects.insert(object, Arc::new(UserObject { pointer, destroy }));
+        out.set(object)
+    }
+
+    // Only to move the one reference to a graph that is being captured.
+    fn cuGraphRetainUserObject(graph: usize, object: usize, references: u32, flags: u32) {
+        if (references, flags) != (1, MOVE_REFERENCE) {
+            return Err(NOT_SUPPORTED);
+        }
+        let card = &mut *card_of(graph)?;
+        let mut captures = card.streams.iter_mut().filter_map(|stream| stream.capture.as_mut());
+        let capture = captures.find(|capture| capture.graph == graph).ok_or(INVALID_VALUE)?;
+        capture.add(Work::Keep(card.user_objects.remove(&object).ok_or(INVALID_VALUE)?))
     }
 
     fn cuGraphInstantiateWithFlags(out: Out<usize>, graph: usize, _flags: u64) {

@@ -1,8 +1,12 @@
-//! Modules and launches. The stand-in cannot run PTX: it knows one kernel, `axpy`, by its name.
+//! Modules and launches. The stand-in cannot run PTX: it knows `axpy` and `spin` by their names.
 
 use crate::work::Work;
 use crate::*;
 use std::ffi::{CStr, c_char, c_void};
+
+/// What a function's handle adds to its module's, which is a multiple of eight.
+const AXPY: usize = 1;
+const SPIN: usize = 2;
 
 export! {
     fn cuModuleLoadData(out: Out<usize>, image: *const c_char) {
@@ -27,8 +31,13 @@ export! {
         let card = card_of(module)?;
         let text = card.modules.get(&module).ok_or(INVALID_HANDLE)?;
         // SAFETY: the caller passes a C string.
-        let known = unsafe { CStr::from_ptr(name) } == c"axpy" && text.contains(".entry axpy(");
-        if known { out.set(module) } else { Err(NOT_FOUND) }
+        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        match &*name {
+            _ if !text.contains(&format!(".entry {name}(")) => Err(NOT_FOUND),
+            "axpy" => out.set(module + AXPY),
+            "spin" => out.set(module + SPIN),
+            _ => Err(NOT_FOUND),
+        }
     }
 
     fn cuLaunchKernel(
@@ -45,7 +54,11 @@ export! {
         _extra: usize,
     ) {
         let mut card = current_card()?;
-        card.modules.get(&function).ok_or(INVALID_HANDLE)?;
+        card.modules.get(&(function & !7)).ok_or(INVALID_HANDLE)?;
+        // All work here lasts until the host waits for it.
+        if function & 7 == SPIN {
+            return card.submit(stream, Work::Spin);
+        }
         // SAFETY: the caller passes pointers to `axpy`'s arguments: a float, two addresses and a count.
         let (factor, x, y, count) = unsafe {
             let [factor, x, y, count] = *arguments;

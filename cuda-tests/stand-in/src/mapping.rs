@@ -24,21 +24,21 @@ impl Card {
             let region = self.regions.get(&at).ok_or(INVALID_VALUE)?;
             let Origin::Mapping { handle, .. } = region.origin else { return Err(INVALID_VALUE) };
             found.push((at, handle));
-            at += region.bytes.len();
+            at += region.size;
         }
         if at == start + size { Ok(found) } else { Err(INVALID_VALUE) }
     }
 
     fn has_mapping_in(&self, start: usize, size: usize) -> bool {
         let last = self.regions.range(..start + size).next_back();
-        last.is_some_and(|(at, region)| at + region.bytes.len() > start)
+        last.is_some_and(|(at, region)| at + region.size > start)
     }
 
     fn update_physical(&mut self, handle: usize, change: impl FnOnce(&mut Physical)) -> Status {
         let memory = self.physical.get_mut(&handle).ok_or(INVALID_VALUE)?;
         change(memory);
-        if memory.released && !memory.mapped {
-            self.used -= memory.size;
+        if memory.released && memory.mappings == 0 {
+            self.used -= memory.bytes.len();
             self.physical.remove(&handle);
         }
         Ok(())
@@ -76,14 +76,17 @@ export! {
         if kind != PINNED || !card.is_location(location, device) {
             return Err(INVALID_VALUE);
         }
+        card.time += costs::CREATE;
         card.charge(size)?;
         let handle = card.new_handle();
-        card.physical.insert(handle, Physical { size, released: false, mapped: false });
+        card.physical.insert(handle, Physical { bytes: vec![0; size], released: false, mappings: 0 });
         out.set(handle)
     }
 
     fn cuMemRelease(handle: usize) {
-        current_card()?.update_physical(handle, |memory| memory.released = true)
+        let mut card = current_card()?;
+        card.time += costs::RELEASE;
+        card.update_physical(handle, |memory| memory.released = true)
     }
 
     fn cuMemMap(start: usize, size: usize, offset: usize, handle: usize, _flags: u64) {
@@ -91,12 +94,13 @@ export! {
         check_pages(&[start, size])?;
         let reservation = card.reservations.range(..=start).next_back();
         let reserved = reservation.is_some_and(|(at, length)| start + size <= at + length);
-        let memory = card.physical.get(&handle).filter(|it| !it.released && it.size == size);
+        let memory = card.physical.get(&handle).filter(|it| !it.released && it.bytes.len() == size);
         if offset != 0 || !reserved || memory.is_none() || card.has_mapping_in(start, size) {
             return Err(INVALID_VALUE);
         }
         card.add_region(start, size, Origin::Mapping { handle, accessible: false });
-        card.update_physical(handle, |memory| memory.mapped = true)
+        card.time += costs::MAP;
+        card.update_physical(handle, |memory| memory.mappings += 1)
     }
 
     fn cuMemSetAccess(start: usize, size: usize, rights: *const [u32; 3], count: usize) {
@@ -107,6 +111,7 @@ export! {
             return Err(INVALID_VALUE);
         }
         for (at, handle) in card.mappings(start, size)? {
+            card.time += costs::SET_ACCESS;
             let origin = Origin::Mapping { handle, accessible: flags == READ_WRITE };
             card.regions.entry(at).and_modify(|region| region.origin = origin);
         }
@@ -120,8 +125,9 @@ export! {
         })?;
         card.check_idle(start..start + size);
         mappings.into_iter().try_for_each(|(at, handle)| {
+            card.time += costs::UNMAP;
             card.regions.remove(&at);
-            card.update_physical(handle, |memory| memory.mapped = false)
+            card.update_physical(handle, |memory| memory.mappings -= 1)
         })
     }
 }

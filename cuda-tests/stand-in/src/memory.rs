@@ -33,21 +33,27 @@ export! {
         if size == 0 {
             return Err(INVALID_VALUE);
         }
-        // No better aligned than the driver promises.
-        let start = card.new_addresses(size)? + 256;
-        card.charge(size)?;
+        let start = card.new_addresses(size)? + ALIGN;
+        card.make_room(size);
+        card.charge(size).inspect_err(|_| card.time += costs::FAILED_ALLOCATE)?;
+        card.time += costs::allocate(size);
         card.add_region(start, size, Origin::Plain);
         out.set(start)
     }
 
     fn cuMemFree_v2(start: usize) {
         let mut card = current_card_outside_capture()?;
+        if card.regions.get(&start).is_some_and(|region| region.origin == Origin::Pool) {
+            return card.return_to_pool(start);
+        }
         let Some(region) = card.regions.get(&start).filter(|it| it.origin == Origin::Plain) else {
             card.violate("cuMemFree got an address that cuMemAlloc did not return");
             return Err(INVALID_VALUE);
         };
-        let size = region.bytes.len();
+        let size = region.size;
+        // Checked before the wait, which the driver does not promise.
         card.check_idle(start..start + size);
+        card.wait_for_all()?;
         card.regions.remove(&start);
         card.used -= size;
         Ok(())
@@ -75,6 +81,7 @@ export! {
         let size = card.pinned.remove(&start).ok_or(INVALID_VALUE)?;
         let before = card.violations;
         card.check_idle(start..start + size);
+        card.wait_for_all()?;
         if card.violations == before {
             // SAFETY: `cuMemHostAlloc` got this memory with this layout, and no work uses it.
             unsafe { alloc::dealloc(ptr::with_exposed_provenance_mut(start), pinned_layout(size)?) };
@@ -113,8 +120,11 @@ export! {
         if card.copies_late(host, stream)? { Ok(()) } else { card.synchronize(stream) }
     }
 
-    // cudarc's device-to-device copy refers to it.
-    fn cuMemcpyPeerAsync(_to: usize, _into: usize, _from: usize, _of: usize, _size: usize, _stream: usize) {
-        Err(NOT_SUPPORTED)
+    fn cuMemcpyPeerAsync(to: usize, _into: usize, from: usize, of: usize, size: usize, stream: usize) {
+        card_of(of)?.check_range(from, size)?;
+        let mut card = card_of_stream(stream)?;
+        card.check_range(to, size)?;
+        let work = if card.context == of { Work::Copy { from, to, size } } else { Work::Peer { from, to, size } };
+        card.submit(stream, work)
     }
 }

@@ -23,8 +23,15 @@ impl Pool {
 
 impl Card {
     pub fn return_to_pool(&mut self, start: usize) -> Status {
-        self.pool.used -= self.regions.remove(&start).ok_or(ILLEGAL_ADDRESS)?.bytes.len();
+        self.pool.used -= self.regions.remove(&start).ok_or(ILLEGAL_ADDRESS)?.size;
         Ok(())
+    }
+
+    /// A plain allocation takes the pool's idle memory by itself.
+    pub fn make_room(&mut self, size: usize) {
+        if size > CAPACITY - self.used {
+            self.shrink_pool(0);
+        }
     }
 
     pub fn shrink_pool(&mut self, keep: usize) {
@@ -40,9 +47,17 @@ export! {
     }
 
     fn cuMemAllocAsync(out: Out<usize>, size: usize, stream: usize) {
-        let mut card = current_card()?;
-        card.stream(stream)?;
+        let mut card = card_of_stream(stream)?;
+        let index = card.stream(stream)?;
+        if size == 0 {
+            return out.set(0);
+        }
         let start = card.new_addresses(size)?;
+        if card.streams[index].capture.is_some() {
+            // A graph's own memory, which the stand-in neither counts nor ever reuses.
+            card.add_region(start, size, Origin::Graph);
+            return out.set(start);
+        }
         let growth = size.saturating_sub(card.pool.held - card.pool.used);
         card.charge(growth)?;
         card.add_region(start, size, Origin::Pool);
@@ -53,12 +68,19 @@ export! {
     }
 
     fn cuMemFreeAsync(start: usize, stream: usize) {
-        let mut card = current_card()?;
-        if card.regions.get(&start).is_none_or(|region| region.origin != Origin::Pool) {
-            card.violate("cuMemFreeAsync got an address that cuMemAllocAsync did not return");
-            return Err(INVALID_VALUE);
+        let mut card = card_of_stream(stream)?;
+        let index = card.stream(stream)?;
+        match card.regions.get(&start).map(|region| region.origin) {
+            None if start == 0 => Ok(()),
+            Some(Origin::Graph) => Ok(()),
+            // A capture can free only what a capture has allocated.
+            Some(Origin::Pool) if card.streams[index].capture.is_some() => Err(INVALID_VALUE),
+            Some(Origin::Pool) => card.submit(stream, Work::PoolFree(start)),
+            _ => {
+                card.violate("cuMemFreeAsync got an address that cuMemAllocAsync did not return");
+                Err(INVALID_VALUE)
+            }
         }
-        card.submit(stream, Work::PoolFree(start))
     }
 
     fn cuMemPoolGetAttribute(pool: usize, attribute: u32, out: Out<usize>) {

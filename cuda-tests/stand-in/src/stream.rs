@@ -27,11 +27,14 @@ pub(crate) struct Stream {
     done: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) enum Event {
     Unrecorded,
-    Recorded(Point),
-    Captured { stream: usize },
+    /// One point, or for a whole context one on each stream.
+    Recorded(Vec<Point>),
+    Captured {
+        stream: usize,
+    },
 }
 
 impl Card {
@@ -40,7 +43,13 @@ impl Card {
         let owner = match handle {
             0 | LEGACY => None,
             PER_THREAD => Some(thread::current().id()),
-            _ => return self.stream_handles.get(&handle).copied().ok_or(INVALID_HANDLE),
+            _ => {
+                let index = self.stream_handles.get(&handle).copied();
+                if index.is_none() && ordinal_of(handle) == ordinal_of(self.context) {
+                    self.violate("a stream was used after it was destroyed");
+                }
+                return index.ok_or(INVALID_HANDLE);
+            }
         };
         if let Some(&(_, index)) = self.default_streams.iter().find(|(known, _)| *known == owner) {
             return Ok(index);
@@ -97,22 +106,46 @@ impl Card {
         self.health()
     }
 
+    fn has_passed(&self, points: &[Point]) -> bool {
+        points.iter().all(|point| self.streams[point.stream].done >= point.count)
+    }
+
+    /// The host waits.
+    fn wait_for(&mut self, points: &[Point]) -> Status {
+        self.waits += usize::from(!self.has_passed(points));
+        points.iter().try_for_each(|&point| self.run_until(point))
+    }
+
+    fn ends(&self) -> Vec<Point> {
+        (0..self.streams.len()).map(|stream| self.end_of(stream)).collect()
+    }
+
+    pub fn wait_for_all(&mut self) -> Status {
+        self.wait_for(&self.ends())
+    }
+
+    /// The rule for calls that cover every stream.
+    fn break_captures(&mut self) -> Status {
+        let capture = self.streams.iter_mut().find_map(|stream| stream.capture.as_mut());
+        capture.map_or(Ok(()), |capture| capture.invalidate(CAPTURE_UNSUPPORTED))
+    }
+
     pub fn synchronize(&mut self, handle: usize) -> Status {
         let index = self.stream(handle)?;
         if let Some(capture) = &mut self.streams[index].capture {
             return capture.invalidate(CAPTURE_UNSUPPORTED);
         }
         self.order_with_legacy(index)?;
-        self.run_until(self.end_of(index))?;
+        self.wait_for(&[self.end_of(index)])?;
         self.shrink_pool(self.pool.threshold);
         Ok(())
     }
 
     /// What the host would have to wait for. Asking about a captured event breaks the capture.
-    fn point_of(&mut self, event: usize) -> Result<Option<Point>, Code> {
-        match *self.events.get(&event).ok_or(INVALID_HANDLE)? {
-            Event::Unrecorded => Ok(None),
-            Event::Recorded(point) => self.check_no_capture().map(|()| Some(point)),
+    fn points_of(&mut self, event: usize) -> Result<Vec<Point>, Code> {
+        match self.events.get(&event).ok_or(INVALID_HANDLE)?.clone() {
+            Event::Unrecorded => Ok(Vec::new()),
+            Event::Recorded(points) => self.check_no_capture().map(|()| points),
             Event::Captured { stream } => match &mut self.streams[stream].capture {
                 Some(capture) => capture.invalidate(CAPTURED_EVENT),
                 None => Err(INVALID_VALUE),
@@ -121,20 +154,34 @@ impl Card {
     }
 }
 
+fn create(out: Out<usize>, flags: u32) -> Status {
+    let mut card = current_card()?;
+    // The lowest free handle, so that a destroyed stream's is reissued at once.
+    let mut handles = (card.context + 16..).step_by(16);
+    let handle = handles.find(|handle| !card.stream_handles.contains_key(handle));
+    let (handle, index) = (handle.ok_or(OUT_OF_MEMORY)?, card.streams.len());
+    card.streams.push(Stream { blocking: flags & NON_BLOCKING == 0, ..Stream::default() });
+    card.stream_handles.insert(handle, index);
+    out.set(handle)
+}
+
 export! {
     fn cuStreamCreate(out: Out<usize>, flags: u32) {
-        let mut card = current_card()?;
-        // The lowest free handle, so that a destroyed stream's is reissued at once.
-        let mut handles = (card.context + 16..).step_by(16);
-        let handle = handles.find(|handle| !card.stream_handles.contains_key(handle));
-        let (handle, index) = (handle.ok_or(OUT_OF_MEMORY)?, card.streams.len());
-        card.streams.push(Stream { blocking: flags & NON_BLOCKING == 0, ..Stream::default() });
-        card.stream_handles.insert(handle, index);
-        out.set(handle)
+        create(out, flags)
+    }
+
+    fn cuStreamCreateWithPriority(out: Out<usize>, flags: u32, _priority: i32) {
+        create(out, flags)
     }
 
     fn cuStreamDestroy_v2(stream: usize) {
         card_of(stream)?.stream_handles.remove(&stream).map(drop).ok_or(INVALID_HANDLE)
+    }
+
+    fn cuStreamGetCtx(stream: usize, out: Out<usize>) {
+        let mut card = card_of_stream(stream)?;
+        card.stream(stream)?;
+        out.set(card.context)
     }
 
     fn cuStreamSynchronize(stream: usize) {
@@ -143,27 +190,36 @@ export! {
 
     fn cuCtxSynchronize() {
         let mut card = current_card()?;
-        if let Some(capture) = card.streams.iter_mut().find_map(|stream| stream.capture.as_mut()) {
-            return capture.invalidate(CAPTURE_UNSUPPORTED);
-        }
-        for stream in 0..card.streams.len() {
-            let end = card.end_of(stream);
-            card.run_until(end)?;
-        }
+        card.break_captures()?;
+        card.wait_for_all()?;
         let threshold = card.pool.threshold;
         card.shrink_pool(threshold);
         Ok(())
     }
 
+    fn cuCtxRecordEvent(context: usize, event: usize) {
+        let mut card = card_of(context)?;
+        card.break_captures()?;
+        *card.events.get_mut(&event).ok_or(INVALID_HANDLE)? = Event::Recorded(card.ends());
+        Ok(())
+    }
+
     fn cuStreamWaitEvent(stream: usize, event: usize, _flags: u32) {
-        let mut card = current_card()?;
+        let context = card_of_stream(stream)?.context;
+        // Another device's work is simply run now, which is one of the orders that a card allows.
+        if ordinal_of(event) != ordinal_of(context) {
+            let mut other = card_of(event)?;
+            return other.points_of(event)?.into_iter().try_for_each(|point| other.run_until(point));
+        }
+        let mut card = card_of(context)?;
         let index = card.stream(stream)?;
-        // Waits across devices are legal, but the stand-in has no use for them.
-        let event = *card.events.get(&event).ok_or(NOT_SUPPORTED)?;
+        let event = card.events.get(&event).ok_or(INVALID_HANDLE)?.clone();
         match (event, &mut card.streams[index].capture) {
             (Event::Unrecorded, _) => Ok(()),
             (Event::Recorded(_), Some(capture)) => capture.invalidate(CAPTURE_ISOLATION),
-            (Event::Recorded(point), None) => card.submit(stream, Work::Wait(point)),
+            (Event::Recorded(points), None) => {
+                points.into_iter().try_for_each(|point| card.submit(stream, Work::Wait(point)))
+            }
             (Event::Captured { stream }, Some(_)) if stream == index => Ok(()),
             // The driver would pull this stream into the capture.
             (Event::Captured { .. }, _) => Err(NOT_SUPPORTED),
@@ -188,7 +244,7 @@ export! {
             Event::Captured { stream }
         } else {
             card.order_with_legacy(stream)?;
-            Event::Recorded(card.end_of(stream))
+            Event::Recorded(vec![card.end_of(stream)])
         };
         *card.events.get_mut(&event).ok_or(INVALID_HANDLE)? = state;
         Ok(())
@@ -196,14 +252,13 @@ export! {
 
     fn cuEventQuery(event: usize) {
         let mut card = card_of(event)?;
-        match card.point_of(event)? {
-            Some(point) if card.streams[point.stream].done < point.count => Err(NOT_READY),
-            _ => Ok(()),
-        }
+        let points = card.points_of(event)?;
+        if card.has_passed(&points) { Ok(()) } else { Err(NOT_READY) }
     }
 
     fn cuEventSynchronize(event: usize) {
         let mut card = card_of(event)?;
-        card.point_of(event)?.map_or(Ok(()), |point| card.run_until(point))
+        let points = card.points_of(event)?;
+        card.wait_for(&points)
     }
 }

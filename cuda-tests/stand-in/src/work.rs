@@ -1,8 +1,10 @@
 //! Work that waits in a stream until the host asks for its result.
 
 use crate::card::Card;
-use crate::{Status, stream::Point};
+use crate::graph::UserObject;
+use crate::{Status, card_of, stream::Point};
 use std::ops::Range;
+use std::sync::Arc;
 use std::{ptr, slice};
 
 #[derive(Clone)]
@@ -48,6 +50,16 @@ pub(crate) enum Work {
         n: usize,
         k: usize,
     },
+    /// `from` is on another device.
+    Peer {
+        from: usize,
+        to: usize,
+        size: usize,
+    },
+    /// A kernel that touches no memory.
+    Spin,
+    /// Keeps a graph's user object until the graph is gone and its launches have run.
+    Keep(Arc<UserObject>),
     PoolFree(usize),
 }
 
@@ -55,8 +67,8 @@ impl Work {
     pub fn touches(&self, range: &Range<usize>) -> bool {
         let hits = |start: usize, size: usize| start < range.end && range.start < start + size;
         match *self {
-            Self::Wait(_) | Self::PoolFree(_) => false,
-            Self::Fill { to, size, .. } => hits(to, size),
+            Self::Wait(_) | Self::Spin | Self::Keep(_) | Self::PoolFree(_) => false,
+            Self::Fill { to, size, .. } | Self::Peer { to, size, .. } => hits(to, size),
             Self::Staged { to, ref bytes } => hits(to, bytes.len()),
             Self::Upload { host: from, to, size }
             | Self::Download { from, host: to, size }
@@ -97,6 +109,13 @@ impl Work {
                 let (a, b) = (card.read_floats(a, m * k)?, card.read_floats(b, k * n)?);
                 let cell = |at: usize| (0..k).map(|i| a[i * m + at % m] * b[at / m * k + i]).sum();
                 card.write_floats(c, (0..m * n).map(cell))
+            }
+            // This is the only place that locks two cards. No test copies both ways at once.
+            Self::Peer { from, to, size } => card.write(to, &card_of(from)?.read(from, size)?),
+            Self::Spin => Ok(()),
+            Self::Keep(object) => {
+                drop(object);
+                Ok(())
             }
             Self::PoolFree(start) => card.return_to_pool(start),
         }
