@@ -165,3 +165,57 @@ fn tracking_has_each_buffers_sizes_and_writes_a_trace() {
     gpu.tracker().write_trace(&mut trace).unwrap();
     assert!(trace.ends_with(b"\na 1 300\na 2 3145728\nf 2\n"));
 }
+
+#[test]
+fn buffers_of_one_size_fill_the_card() {
+    let near_a_mebibyte = [MIB, MIB + 1, MIB + 300_000, 2 * MIB + 1, 3 * MIB + 1];
+    let larger = [6, 7, 9, 11, 13, 21, 33, 101].map(|mebibytes| mebibytes * MIB);
+    for backing in [Backing::Segments, Backing::Mapped] {
+        for size in near_a_mebibyte.into_iter().chain(larger).chain([10 * MIB + 1, 20 * MIB + 1]) {
+            let (device, stream) = card(4 << 10, backing);
+            let all: Vec<_> = std::iter::from_fn(|| stream.zeros::<u8>(size).ok()).collect();
+            let percent = all.len() * size / (device.heap().capacity() / 100);
+            assert!(percent >= 97, "{backing:?}: buffers of {size} bytes fill {percent}%");
+        }
+    }
+}
+
+#[test]
+fn scattered_handles_are_stitched_under_queued_work_with_no_wait() {
+    let (device, stream) = card(80 << 10, Backing::Mapped);
+    let all: Vec<_> = (0..16).map(|_| bytes(&stream, 64)).collect();
+    let _every_other: Vec<_> = all.into_iter().step_by(2).collect();
+    let mut large = bytes(&stream, 400);
+    assert_eq!((device.counts().peak_reserved, device.counts().waits), (1024 * MIB, 0));
+    stream.copy_in(&[1, 2], large.slice_mut(64 * MIB - 1..64 * MIB + 1).unwrap()).unwrap();
+    assert_eq!(
+        stream.download(large.slice(64 * MIB - 2..64 * MIB + 2).unwrap()).unwrap(),
+        [0, 1, 2, 0]
+    );
+    assert_eq!(device.violations(), Vec::<String>::new());
+}
+
+#[test]
+fn loose_segments_are_traded_only_when_every_stream_is_idle() {
+    for is_other_busy in [true, false] {
+        let (device, stream) = card(80 << 10, Backing::Segments);
+        let other = device.heap().new_stream().unwrap();
+        let _work = is_other_busy.then(|| bytes(&other, 1));
+        [100, 300, 900].into_iter().for_each(|mebibytes| drop(bytes(&stream, mebibytes)));
+        let before = device.counts();
+        stream.synchronize().unwrap();
+        assert_eq!((before.waits, device.counts().waits), (0, 1));
+        assert_eq!(device.counts().reserved == before.reserved, is_other_busy);
+    }
+}
+
+#[test]
+fn the_peak_of_one_threads_streams_is_exact() {
+    let (device, first) = card(1000, Backing::Segments);
+    let second = device.heap().new_stream().unwrap();
+    drop(bytes(&first, 30));
+    drop(bytes(&second, 20));
+    assert_eq!(device.heap().stats().max_bytes_in_use, 30 * MIB);
+    drop((bytes(&first, 25), bytes(&second, 15)));
+    assert_eq!(device.heap().stats().max_bytes_in_use, 40 * MIB);
+}

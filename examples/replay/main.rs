@@ -14,12 +14,13 @@ use trace::{Event, Trace};
 
 const USAGE: &str = "usage: replay TRACE [--min-capacity] [--vmm]
   --min-capacity  also find the smallest card that completes the trace, to 0.1%
-  --vmm           map pages instead of allocating segments";
+  --vmm           map memory instead of allocating segments";
 
 /// A card that never fills.
 const ROOMY: usize = 1 << 56;
 
 struct Outcome {
+    /// Without the waits at the ends of steps, which are the trace's own.
     counts: SimulatedCounts,
     /// The driver allocations made before each step.
     marks: Vec<u64>,
@@ -45,7 +46,7 @@ fn replay(trace: &Trace, capacity: usize, backing: Backing) -> Result<Outcome, F
     // No other thread could free anything.
     device.heap().set_retry(Duration::ZERO);
     let stream = device.heap().default_stream();
-    let (mut buffers, mut marks) = (Vec::new(), Vec::new());
+    let (mut buffers, mut marks, mut own_waits) = (Vec::new(), Vec::new(), 0);
     let result = trace.events.iter().try_for_each(|&(line, event)| {
         match event {
             Event::Allocate { bytes } => {
@@ -53,15 +54,23 @@ fn replay(trace: &Trace, capacity: usize, backing: Backing) -> Result<Outcome, F
                 buffers.push(Some(buffer.map_err(|error| Failure::Refused { line, error })?));
             }
             Event::Free { buffer } => buffers[buffer] = None,
-            Event::Step => marks.push(device.counts().driver_allocs),
+            // A step ends when the host reads its result. Until then all its work stays queued.
+            Event::Step => {
+                let before = device.counts().waits;
+                stream.synchronize().map_err(|error| Failure::Refused { line, error })?;
+                own_waits += device.counts().waits - before;
+                marks.push(device.counts().driver_allocs);
+            }
         }
         Ok(())
     });
+    let mut counts = device.counts();
+    counts.waits -= own_waits;
     drop(buffers);
     device.heap().trim();
     match device.violations().into_iter().next() {
         Some(violation) => Err(Failure::Unordered(violation)),
-        None => result.map(|()| Outcome { counts: device.counts(), marks }),
+        None => result.map(|()| Outcome { counts, marks }),
     }
 }
 
@@ -86,12 +95,14 @@ fn min_capacity(trace: &Trace, enough: usize, backing: Backing) -> Result<usize,
 
 fn summary(trace: &Trace, backing: Backing, bisect: bool) -> Result<String, Failure> {
     let Outcome { counts, marks } = replay(trace, ROOMY, backing)?;
-    let SimulatedCounts { peak_reserved, driver_allocs, .. } = counts;
+    let SimulatedCounts { peak_reserved, driver_allocs, driver_time, waits, .. } = counts;
     let late = marks.last().map_or(0, |before| driver_allocs - before);
     let mut text = format!(
         "{} steps, {late} driver allocations in the last\n\
+         {:.1} ms of modelled driver time, {waits} waits for the GPU\n\
          peak_live={} peak_reserved={peak_reserved} driver_allocs={driver_allocs}",
         marks.len(),
+        driver_time.as_secs_f64() * 1e3,
         trace.peak_live
     );
     if bisect {

@@ -15,7 +15,7 @@ use std::sync::Arc;
 #[inline]
 pub(super) fn size_in_bytes<T>(len: usize) -> Result<usize, DeviceError> {
     if align_of::<T>() > ALIGN {
-        return Err(DeviceError::Unsupported("buffers are aligned to no more than 256 bytes"));
+        return Err(DeviceError::Unsupported("buffers are aligned to no more than 512 bytes"));
     }
     let element_size = size_of::<T>();
     match len.checked_mul(element_size) {
@@ -27,11 +27,11 @@ pub(super) fn size_in_bytes<T>(len: usize) -> Result<usize, DeviceError> {
 #[inline]
 #[track_caller]
 pub(super) fn allocate(lane: &Arc<Lane>, size: usize) -> Result<Allocation, DeviceError> {
-    let allocation = lane.arena.allocate(lane, size, Location::caller());
-    allocation.map_err(|refusal| explain(lane.arena, size, refusal))
+    let allocation = lane.store.allocate(lane, size, &Holder::Site(Location::caller()));
+    allocation.map_err(|refusal| explain(lane.store, size, refusal))
 }
 
-/// Elements of `T` on the card, aligned to 256 bytes. Made by a [`Stream`](super::Stream).
+/// Elements of `T` on the card, aligned to 512 bytes. Made by a [`Stream`](super::Stream).
 ///
 /// Dropping it returns the memory to the heap. That works on any thread, even while work on the
 /// buffer is queued, and never calls the driver.

@@ -79,6 +79,11 @@ impl From<Code> for DeviceError {
         match code {
             Code::CAPTURING => Self::Capturing,
             Code::FORKED => Self::Forked,
+            Code::IN_FOREIGN_GRAPH => Self::Unsupported(
+                "the buffer is in a graph that cudarc captured on another stream, and the heap \
+                 cannot see its launches; use that stream, drop the graph, or capture with \
+                 `Stream::capture`",
+            ),
             _ if code.is_sticky() => Self::Sticky { code: code.0 },
             _ => Self::Driver { code: code.0 },
         }

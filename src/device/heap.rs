@@ -1,10 +1,10 @@
 //! The heap of one device, and the singletons.
 
-use super::cuda::{CudaDriver, DriverPool, HeldStream, find_device, raw_stream};
-use super::engine::arena::Arena;
-use super::engine::driver::{Code, Driver, Memory, RawStream};
+use super::cuda::{CudaDriver, DriverPool, KeptStream, find_device, raw_stream};
+use super::engine::driver::{Code, Driver, RawStream};
 use super::engine::gpu::Gpu;
 use super::engine::lane::Lane;
+use super::engine::store::Store;
 use super::report::{DeviceReport, Survey};
 use super::{Backing, DeviceError, PinnedBuffer, Stream, simulated};
 use crate::accounts::Points;
@@ -26,6 +26,9 @@ static HEAPS: [OnceCell<&DeviceHeap>; MOST_DEVICES] = [const { OnceCell::new() }
 /// The heaps that are open or being opened. A child would wait for ever for one of the latter.
 static BEGUN: AtomicUsize = AtomicUsize::new(0);
 static FORKED: AtomicBool = AtomicBool::new(false);
+/// The backing of heaps that open from now on, unless the user has chosen one.
+// ORDERING: Relaxed. A setting.
+pub(super) static PREFERS_MAPPING: AtomicBool = AtomicBool::new(false);
 
 fn watch_for_fork() {
     extern "C" fn nothing() {}
@@ -39,8 +42,8 @@ fn watch_for_fork() {
 
 /// The memory of one GPU: pooled by stream, kept to a limit, and accounted for by holder.
 ///
-/// Buffers come from its [`Stream`]s. A heap lasts as long as the process, and so does its hold
-/// on the device's primary context, which must not be reset.
+/// Buffers come from its [`Stream`]s. A heap lasts as long as the process, and so does its share
+/// in the device's primary context, which must not be reset.
 ///
 /// ```no_run
 /// let gpu = millpond::DeviceHeap::get()?;
@@ -51,7 +54,7 @@ fn watch_for_fork() {
 /// # Ok::<(), millpond::device::DeviceError>(())
 /// ```
 pub struct DeviceHeap {
-    pub(super) card: &'static Arena,
+    pub(super) card: &'static Store,
     pinned: Arc<Lane>,
     legacy: Arc<Lane>,
 }
@@ -92,8 +95,15 @@ impl DeviceHeap {
             return Ok(heap);
         }
         let create = || {
-            let backing = backing.unwrap_or_else(configured_backing);
-            let driver = CudaDriver::open(ordinal, backing == Backing::Mapped)?;
+            let driver = CudaDriver::open(ordinal)?;
+            let can_map = driver.page_size().is_some();
+            let prefers_mapping = can_map && PREFERS_MAPPING.load(Relaxed);
+            let backing = backing.unwrap_or_else(|| configured_backing(prefers_mapping));
+            if backing == Backing::Mapped && !can_map {
+                return Err(DeviceError::Unsupported(
+                    "the device cannot map virtual memory; turn MILLPOND_DEVICE_MAPPING off",
+                ));
+            }
             Self::leak(Box::leak(Box::new(driver)), backing)
         };
         watch_for_fork();
@@ -109,15 +119,17 @@ impl DeviceHeap {
         crate::host::start();
         let settings = settings::get();
         let gpu = &*Box::leak(Box::new(Gpu::new(driver)));
-        let [card, pinned] = [Memory::Card, Memory::Pinned]
-            .map(|memory| &*Box::leak(Box::new(Arena::new(gpu, memory, backing, settings.retry))));
+        let store = |card| &*Box::leak(Box::new(Store::new(gpu, card, backing, settings.retry)));
+        let card = store(None);
+        let pinned = store(Some(card));
         card.retry.set_soft_percent(settings.soft_percent);
         card.limited().set_limit(settings.device_limit.map(|limit| limit.resolve(card.capacity)));
         if settings.tracking {
             card.tracker.start();
         }
         card.note_use();
-        let (pinned, legacy) = (pinned.add_host_lane(), card.default_lane(RawStream::LEGACY)?);
+        let (pinned, legacy) =
+            (pinned.add_streamless_lane(), card.default_lane(RawStream::LEGACY)?);
         Ok(Box::leak(Box::new(Self { card, pinned, legacy })))
     }
 
@@ -154,7 +166,7 @@ impl DeviceHeap {
         if !cuda_driver(self.card).is_some_and(|driver| driver.owns(stream)) {
             return Err(DeviceError::ForeignContext);
         }
-        let keeper = || HeldStream::keeper(Arc::clone(stream));
+        let keeper = || KeptStream::keeper(Arc::clone(stream));
         Ok(Stream::new(self.card.lane_for(raw_stream(stream), keeper)?))
     }
 
@@ -163,7 +175,7 @@ impl DeviceHeap {
         cuda_driver(self.card).map(|driver| &driver.context)
     }
 
-    /// The driver's own pool, which serves cudarc, candle and burn. `None` on a simulated device,
+    /// The driver's own pool, which serves cudarc unless `millpond-cudarc` does. `None` on a simulated device,
     /// and on a card with no pools.
     pub fn driver_pool(&self) -> Option<DriverPool> {
         cuda_driver(self.card).filter(|driver| driver.context.has_async_alloc()).map(DriverPool)
@@ -194,27 +206,30 @@ impl DeviceHeap {
         self.card.capacity
     }
 
-    /// The counters of the card's memory. The peaks are exact.
+    /// The counters of the card's memory. The peak of use is sampled while several threads keep
+    /// allocating on different streams, and otherwise exact.
     pub fn stats(&self) -> Stats {
         self.card.stats()
     }
 
     /// The counters of pinned host memory, which is outside the limit.
     pub fn pinned_stats(&self) -> Stats {
-        self.pinned.arena.stats()
+        self.pinned.store.stats()
     }
 
     /// Sets the counts to zero, and brings the peaks down to the present.
     pub fn reset_stats(&self) {
-        self.arenas().into_iter().for_each(Arena::reset_stats);
+        self.stores().into_iter().for_each(Store::reset_stats);
     }
 
     /// Gives all idle memory back to the driver, pinned memory too, and returns its bytes.
     ///
-    /// It waits for queued work that can still touch that memory.
+    /// What idle streams have goes first. Then it waits for queued work that can still touch the
+    /// rest. Unless the backing is [`Mapped`](Backing::Mapped), and for pinned memory, the driver's
+    /// own free waits for the whole device.
     pub fn trim(&self) -> usize {
-        let given = self.arenas().into_iter().map(Arena::trim).sum();
-        self.arenas().iter().for_each(|arena| arena.retry.wake_waiters());
+        let given = self.stores().into_iter().map(Store::trim).sum();
+        self.stores().iter().for_each(|store| store.retry.wake_waiters());
         given
     }
 
@@ -232,7 +247,7 @@ impl DeviceHeap {
 
     /// Sets how long a failed request waits for other threads to free memory.
     pub fn set_retry(&self, deadline: Duration) {
-        self.arenas().iter().for_each(|arena| arena.retry.set_deadline(deadline));
+        self.stores().iter().for_each(|store| store.retry.set_deadline(deadline));
     }
 
     /// How close the heap is to its limit.
@@ -243,6 +258,8 @@ impl DeviceHeap {
     /// Calls `listener` with the bytes wanted, whenever a request waits or use rises past the
     /// soft threshold, until the guard is dropped. Listeners run on a thread of their own.
     pub fn on_pressure(&self, listener: impl Fn(usize) + Send + Sync + 'static) -> PressureGuard {
+        let card = self.card;
+        card.retry.remind_listeners_with(move || card.retry.bytes_to_shed());
         let guard = self.card.retry.on_pressure(listener);
         self.card.retry.watch_use();
         guard
@@ -250,12 +267,12 @@ impl DeviceHeap {
 
     /// The stats, what is in use and cached by size, and the largest holders.
     pub fn report(&self) -> DeviceReport {
-        DeviceReport { card: self.survey(), pinned: Survey::of(self.pinned.arena) }
+        DeviceReport { card: self.survey(), pinned: Survey::of(self.pinned.store) }
     }
 
     /// The bytes that a buffer of `bytes` gets, and counts for in the stats. `None` on overflow.
     pub fn granted_size(&self, bytes: usize) -> Option<usize> {
-        if bytes == 0 { Some(0) } else { self.legacy.granted_size(bytes) }
+        if bytes == 0 { Some(0) } else { self.card.granted_size(bytes) }
     }
 
     /// The record of every buffer on the card.
@@ -274,8 +291,8 @@ impl DeviceHeap {
         Survey::of(self.card)
     }
 
-    fn arenas(&self) -> [&Arena; 2] {
-        [self.card, self.pinned.arena]
+    fn stores(&self) -> [&Store; 2] {
+        [self.card, self.pinned.store]
     }
 }
 
@@ -289,15 +306,15 @@ impl fmt::Debug for DeviceHeap {
     }
 }
 
-pub(super) fn configured_backing() -> Backing {
+pub(super) fn configured_backing(prefers_mapping: bool) -> Backing {
     match settings::get() {
         settings if settings.device_bypass => Backing::PassThrough,
-        settings if settings.device_mapping == Some(true) => Backing::Mapped,
+        settings if settings.device_mapping.unwrap_or(prefers_mapping) => Backing::Mapped,
         _ => Backing::Segments,
     }
 }
 
 /// `None` on a simulated device.
-pub(super) fn cuda_driver(arena: &Arena) -> Option<&'static CudaDriver> {
-    (arena.gpu.driver as &dyn Any).downcast_ref()
+pub(super) fn cuda_driver(store: &Store) -> Option<&'static CudaDriver> {
+    (store.gpu.driver as &dyn Any).downcast_ref()
 }

@@ -1,75 +1,93 @@
 //! cudarc's traits for the heap's buffers, which its copies and cuBLAS calls take.
+//!
+//! They panic where the heap cannot put the work in order, since they cannot return an error.
 
-use super::cuda::raw_stream;
+use super::cuda::{current_context, every_stream_of, private_twin, raw_stream};
 use super::engine::allocation::Allocation;
-use super::engine::arena::Arena;
-use super::engine::driver::{Access, Code, Driver, RawStream};
+use super::engine::driver::{Access, Code, RawStream};
+use super::engine::store::Store;
 use super::heap::cuda_driver;
 use super::stream::cuda_stream;
-use super::{DeviceBuffer, DeviceView, DeviceViewMut, KernelArg, PinnedBuffer};
-use cudarc::driver::sys::{CUdeviceptr, CUresult};
+use super::{DeviceBuffer, DeviceError, DeviceView, DeviceViewMut, KernelArg, PinnedBuffer};
+use cudarc::driver::sys::{CUdeviceptr, CUstreamCaptureStatus};
 use cudarc::driver::{
-    CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, DriverError, HostSlice,
-    SyncOnDrop,
+    CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, HostSlice, SyncOnDrop,
 };
-use std::slice;
 use std::sync::Arc;
+use std::{ptr, slice};
 
 /// Orders the work that cudarc is about to queue on `stream`.
-///
-/// The traits cannot fail. So on `None` the error is parked in the stream's context, where cudarc
-/// finds it, and the caller hands out no memory: the work fails rather than race.
 fn prepare<'a>(
     allocation: &Allocation,
-    card: &'static Arena,
+    card: &'static Store,
     stream: &'a CudaStream,
     access: Access,
-) -> Option<SyncOnDrop<'a>> {
-    let order = || {
-        let driver = cuda_driver(card).ok_or(Code::INVALID_CONTEXT)?;
-        card.gpu.health()?;
-        let raw = driver.owns(stream).then(|| raw_stream(stream));
-        let home = allocation.lane().and_then(|lane| lane.queue.as_ref());
-        if let Some(home) = home.filter(|home| Some(home.raw) == raw && home.is_here()) {
-            return allocation.use_on(home, access).map(|()| SyncOnDrop::Sync(None));
-        }
-        let lane = match raw {
-            Some(raw @ (RawStream::LEGACY | RawStream::PER_THREAD)) => {
-                Some(card.default_lane(raw)?)
-            }
-            raw => raw.and_then(|raw| card.find_lane(raw)),
-        };
-        match lane.as_ref().and_then(|lane| lane.queue.as_ref()) {
-            Some(queue) => allocation.use_on(queue, access).map(|()| SyncOnDrop::Sync(None)),
-            // The stream may be gone by the time a fence is needed, so the host waits instead.
-            None => {
-                allocation.settle(access)?;
-                // A capture runs nothing to wait for, and waiting would break it.
-                let is_captured = raw.map_or(Ok(false), |raw| driver.is_capturing(raw))?;
-                Ok(SyncOnDrop::Sync((!is_captured).then_some(stream)))
-            }
-        }
+) -> Result<SyncOnDrop<'a>, DeviceError> {
+    let driver = cuda_driver(card).ok_or(DeviceError::ForeignContext)?;
+    card.gpu.health()?;
+    let raw = driver.owns(stream).then(|| raw_stream(stream));
+    let home = allocation.lane().and_then(|lane| lane.queue.as_ref());
+    if let Some(home) = home.filter(|home| Some(home.raw) == raw && home.is_here()) {
+        allocation.use_on(home, access)?;
+        return Ok(SyncOnDrop::Sync(None));
+    }
+    let lane = match raw {
+        Some(raw @ (RawStream::LEGACY | RawStream::PER_THREAD)) => Some(card.default_lane(raw)?),
+        raw => raw.and_then(|raw| card.find_lane(raw)),
     };
-    let park = |code| {
-        let error = match code {
-            Code::CAPTURING => CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
-            Code::INVALID_CONTEXT => CUresult::CUDA_ERROR_INVALID_CONTEXT,
-            // The driver repeats these by itself.
-            Code::FORKED => return,
-            code if code.is_sticky() => return,
-            _ => CUresult::CUDA_ERROR_ILLEGAL_STATE,
-        };
-        stream.context().record_err::<()>(Err(DriverError(error)));
-    };
-    order().map_err(park).ok()
+    if let Some(queue) = lane.as_ref().and_then(|lane| lane.queue.as_ref()) {
+        allocation.use_on(queue, access)?;
+        return Ok(SyncOnDrop::Sync(None));
+    }
+    // The stream may be gone by the time a fence is needed, so the host waits instead.
+    let twin = private_twin(stream)?;
+    let status = twin.capture_status().map_err(|error| Code(error.0 as u32))?;
+    if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+        return Err(DeviceError::Unsupported(
+            "it is being captured, and the heap does not know it; pass it to `DeviceHeap::stream` \
+             before the capture",
+        ));
+    }
+    allocation.settle(access)?;
+    Ok(SyncOnDrop::Sync(Some(twin)))
+}
+
+/// The traits cannot return an error, and work that went ahead would give wrong data.
+#[track_caller]
+fn or_panic(prepared: Result<SyncOnDrop<'_>, DeviceError>) -> SyncOnDrop<'_> {
+    match prepared {
+        Ok(guard) => guard,
+        // No work can run any more, and the driver says so itself.
+        Err(DeviceError::Forked | DeviceError::Sticky { .. }) => SyncOnDrop::Sync(None),
+        Err(error) => panic!("millpond cannot lend a buffer to this cudarc stream: {error}"),
+    }
 }
 
 impl<T> DeviceView<'_, T> {
+    #[track_caller]
     fn pointer<'a>(self, stream: &'a CudaStream, access: Access) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        match prepare(&self.buffer.allocation, self.buffer.lane().arena, stream, access) {
-            Some(guard) => (self.span().start as CUdeviceptr, guard),
-            None => (0, SyncOnDrop::Sync(None)),
+        let (allocation, card) = (&self.buffer.allocation, self.buffer.lane().store);
+        let prepared = prepare(allocation, card, stream, access);
+        let guard = or_panic(prepared.and_then(|guard| match access {
+            Access::Read => self.note_peer_copy(stream).map(|()| guard),
+            Access::Write => Ok(guard),
+        }));
+        (self.span().start as CUdeviceptr, guard)
+    }
+
+    /// For a copy between contexts, cudarc asks for the source's address on the source's own
+    /// stream, and then reads it on the destination's. Only the current context gives that away.
+    fn note_peer_copy(self, stream: &CudaStream) -> Result<(), DeviceError> {
+        let own = self.buffer.lane().queue.as_deref().and_then(cuda_stream);
+        if !own.is_some_and(|own| ptr::eq(&**own, stream)) {
+            return Ok(());
         }
+        let current = current_context()?;
+        if !current.is_null() && current != stream.context().cu_ctx() {
+            let readers = every_stream_of(current)?.ok_or(DeviceError::ForeignContext)?;
+            self.buffer.allocation.note_read_on(&readers);
+        }
+        Ok(())
     }
 }
 
@@ -143,22 +161,18 @@ impl<T> HostSlice<T> for PinnedBuffer<T> {
     }
 
     unsafe fn stream_synced_slice<'a>(&'a self, on: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
-        match prepare(&self.allocation, self.card, on, Access::Read) {
-            // SAFETY: the elements are initialised, and the caller uses them only on the stream.
-            Some(guard) => (unsafe { slice::from_raw_parts(self.start(), self.len()) }, guard),
-            None => (&[], SyncOnDrop::Sync(None)),
-        }
+        let guard = or_panic(prepare(&self.allocation, self.card, on, Access::Read));
+        // SAFETY: the elements are initialised, and the caller uses them only on the stream.
+        (unsafe { slice::from_raw_parts(self.start(), self.len()) }, guard)
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
         &'a mut self,
         on: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        match prepare(&self.allocation, self.card, on, Access::Write) {
-            // SAFETY: as above, and this is the only borrow.
-            Some(guard) => (unsafe { slice::from_raw_parts_mut(self.start(), self.len()) }, guard),
-            None => (&mut [], SyncOnDrop::Sync(None)),
-        }
+        let guard = or_panic(prepare(&self.allocation, self.card, on, Access::Write));
+        // SAFETY: as above, and this is the only borrow.
+        (unsafe { slice::from_raw_parts_mut(self.start(), self.len()) }, guard)
     }
 }
 

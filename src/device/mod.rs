@@ -6,6 +6,8 @@ pub(crate) mod engine;
 mod error;
 mod graph;
 mod heap;
+#[doc(hidden)]
+pub mod hook;
 mod interop;
 mod pinned;
 pub(crate) mod report;

@@ -3,10 +3,10 @@
 use super::DeviceError;
 use super::buffer::{allocate, size_in_bytes};
 use super::engine::allocation::Allocation;
-use super::engine::arena::Arena;
 use super::engine::driver::Access;
 use super::engine::lane::Lane;
 use super::engine::ledger::Holder;
+use super::engine::store::Store;
 use cudarc::driver::ValidAsZeroBits;
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
@@ -16,18 +16,18 @@ use std::{fmt, slice};
 /// Elements of `T` in page-locked host memory, for copies that do not block the host.
 ///
 /// The host can reach them only through methods that first wait for those copies. Dropping the
-/// buffer does not wait: the heap holds the memory back until the copies have run.
+/// buffer does not wait: the heap keeps the memory back until the copies have run.
 pub struct PinnedBuffer<T> {
     pub(super) allocation: Allocation,
     /// Has the streams.
-    pub(super) card: &'static Arena,
+    pub(super) card: &'static Store,
     len: usize,
     elements: PhantomData<T>,
 }
 
 impl<T: Copy> PinnedBuffer<T> {
     #[track_caller]
-    fn uninit(lane: &Arc<Lane>, card: &'static Arena, len: usize) -> Result<Self, DeviceError> {
+    fn uninit(lane: &Arc<Lane>, card: &'static Store, len: usize) -> Result<Self, DeviceError> {
         let allocation = allocate(lane, size_in_bytes::<T>(len)?)?;
         Ok(Self { allocation, card, len, elements: PhantomData })
     }
@@ -35,7 +35,7 @@ impl<T: Copy> PinnedBuffer<T> {
     #[track_caller]
     pub(super) fn zeros(
         lane: &Arc<Lane>,
-        card: &'static Arena,
+        card: &'static Store,
         len: usize,
     ) -> Result<Self, DeviceError>
     where
@@ -50,7 +50,7 @@ impl<T: Copy> PinnedBuffer<T> {
     #[track_caller]
     pub(super) fn from_slice(
         lane: &Arc<Lane>,
-        card: &'static Arena,
+        card: &'static Store,
         values: &[T],
     ) -> Result<Self, DeviceError> {
         let buffer = Self::uninit(lane, card, values.len())?;
@@ -85,6 +85,9 @@ impl<T> PinnedBuffer<T> {
     }
 
     /// The elements, once queued copies into and out of them have run.
+    ///
+    /// The heap does not see a copy that is given this slice, and cudarc does not wait for one.
+    /// Give cudarc the buffer itself.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T], DeviceError> {
         self.allocation.settle(Access::Write)?;
         // SAFETY: the elements are initialised, no copy is queued, and a new one needs a borrow.

@@ -1,8 +1,8 @@
 //! Where a heap's memory is: its segments, their blocks, and who holds them.
 
-use super::engine::arena::Arena;
 use super::engine::driver::RawStream;
 use super::engine::ledger::{Entry, Holder};
+use super::engine::store::Store;
 use crate::stats::{Bytes, Stats};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -31,7 +31,7 @@ impl fmt::Display for Holding {
     }
 }
 
-/// A driver allocation, or a run of mapped pages.
+/// A driver allocation, or a run of mapped handles, or the part of either that one graph or none has.
 #[derive(Clone, Debug)]
 pub(crate) struct Segment {
     pub(crate) span: Range<usize>,
@@ -52,6 +52,23 @@ impl Segment {
     }
 }
 
+/// Sorts the segments, and takes those of graphs out of the ones that they lie in.
+fn cut_out_graphs(segments: &mut Vec<Segment>) {
+    segments.sort_unstable_by_key(|segment| (segment.span.start, segment.in_graph));
+    let mut parts: Vec<Segment> = Vec::with_capacity(segments.len());
+    for segment in segments.drain(..) {
+        let Some(outer) = parts.last_mut().filter(|it| it.span.contains(&segment.span.start))
+        else {
+            parts.push(segment);
+            continue;
+        };
+        let after = Segment { span: segment.span.end..outer.span.end, ..outer.clone() };
+        outer.span.end = segment.span.start;
+        parts.extend([segment, after]);
+    }
+    segments.extend(parts.into_iter().filter(|segment| !segment.span.is_empty()));
+}
+
 /// One kind of a heap's memory. Exact if no other thread is using the heap.
 #[derive(Clone, Debug)]
 pub(crate) struct Survey {
@@ -63,21 +80,23 @@ pub(crate) struct Survey {
 }
 
 impl Survey {
-    pub(crate) fn of(arena: &Arena) -> Self {
+    pub(crate) fn of(store: &Store) -> Self {
         let mut survey =
-            Self { stats: arena.stats(), segments: Vec::new(), pending: arena.pending_bytes() };
-        if arena.gpu.is_forked() {
+            Self { stats: store.stats(), segments: Vec::new(), pending: store.pending_bytes() };
+        if store.gpu.is_forked() {
             return survey;
         }
         let segments = &mut survey.segments;
-        for lane in arena.lanes() {
+        for lane in store.lanes() {
             let (stream, in_graph) = (lane.queue.as_ref().map(|it| it.raw), lane.serves_graph());
             let segment = |span| Segment { span, stream, in_graph, blocks: Vec::new() };
-            segments.extend(lane.segments().into_iter().map(segment));
+            if in_graph || !lane.is_private() {
+                segments.extend(lane.segments().into_iter().map(segment));
+            }
         }
-        segments.sort_unstable_by_key(|segment| segment.span.start);
+        cut_out_graphs(segments);
         let mut alone = Vec::new();
-        for block in arena.ledger().entries() {
+        for block in store.entries() {
             let index = segments.partition_point(|segment| segment.span.end <= block.start);
             match segments.get_mut(index).filter(|it| it.span.contains(&block.start)) {
                 Some(segment) => segment.blocks.push(block),

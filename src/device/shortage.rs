@@ -1,7 +1,8 @@
 //! The out-of-memory error: its cause, and who has the memory.
 
-use super::engine::arena::Arena;
+use super::engine::backend::backend_error;
 use super::engine::driver::{Code, Memory};
+use super::engine::store::Store;
 use super::report::{Holding, Survey};
 use super::{Backing, DeviceError};
 use crate::layer::Refusal;
@@ -27,6 +28,8 @@ pub enum Cause {
     OtherUsers,
     /// The request is larger than the card.
     TooLarge,
+    /// The process has no addresses left to map the memory at.
+    AddressSpace,
 }
 
 /// A refused request, and the heap as it was then.
@@ -61,31 +64,35 @@ pub struct OutOfMemory {
 
 /// Turns the layers' refusal of `requested` bytes into an error for the caller.
 #[cold]
-pub(super) fn explain(arena: &Arena, requested: usize, refusal: Refusal) -> DeviceError {
+pub(super) fn explain(store: &Store, requested: usize, refusal: Refusal) -> DeviceError {
+    let lacks_addresses = refusal.error == backend_error(Code::NO_ADDRESSES);
     let over_limit = match refusal.error {
+        _ if lacks_addresses => false,
         AllocError::Backend { code } => return Code(code.cast_unsigned()).into(),
         AllocError::Exhausted { .. } => false,
-        _ => arena.limited().limit().is_some(),
+        _ => store.limited().limit().is_some(),
     };
-    let survey = Survey::of(arena);
-    let capacity = (arena.memory == Memory::Card).then_some(arena.capacity);
-    let free = capacity.and_then(|_| arena.gpu.call(|driver| driver.free_bytes()).ok());
+    let survey = Survey::of(store);
+    let capacity = (store.memory == Memory::Card).then_some(store.capacity);
+    let free = capacity.and_then(|_| store.gpu.call(|driver| driver.free_bytes()).ok());
     let held = survey.stats.bytes_held;
     let mut shortage = OutOfMemory {
-        cause: Cause::TooLarge,
+        cause: Cause::AddressSpace,
         requested,
         bytes_in_use: survey.stats.bytes_in_use,
         bytes_held: held,
         bytes_limit: survey.stats.bytes_limit,
-        bytes_of_others: free.map(|free| arena.capacity.saturating_sub(free).saturating_sub(held)),
+        bytes_of_others: free.map(|free| store.capacity.saturating_sub(free).saturating_sub(held)),
         holders: survey.holders().into_iter().take(HOLDERS_NAMED).collect(),
         waited: refusal.waited,
         capacity,
         kept_by_graphs: survey.kept_by_graphs(),
         largest_gap: survey.largest_gap(),
-        could_map: capacity.is_some() && arena.backing == Backing::Segments,
+        could_map: capacity.is_some() && store.backing == Backing::Segments,
     };
-    shortage.cause = shortage.find_cause(over_limit, survey.pending);
+    if !lacks_addresses {
+        shortage.cause = shortage.find_cause(over_limit, survey.pending);
+    }
     DeviceError::OutOfMemory(Box::new(shortage))
 }
 
@@ -133,6 +140,10 @@ impl fmt::Display for OutOfMemory {
                 "other users leave no room: other processes, or memory from outside this heap",
             ),
             Cause::TooLarge => f.write_str("that is more than the whole card"),
+            Cause::AddressSpace => f.write_str(
+                "the process has no address space left to map it in; raise `ulimit -v`, or set \
+                 MILLPOND_DEVICE_MAPPING=off",
+            ),
         }?;
         write!(f, "\n  in use {}, held {}", Bytes(self.bytes_in_use), Bytes(self.bytes_held))?;
         let optional = [

@@ -1,11 +1,12 @@
 //! The public side of the simulated device.
 
-use super::engine::driver::{Access, Code, Driver};
+use super::engine::driver::{Access, Driver};
 use super::heap::configured_backing;
 use super::sim::SimDriver;
 use super::{Backing, DeviceHeap, Stream};
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 /// How many of the latest devices the metrics and the picture have.
 const SHOWN: usize = 16;
@@ -59,16 +60,20 @@ pub struct SimulatedCounts {
     pub reserved: usize,
     /// The peak of `reserved`.
     pub peak_reserved: usize,
-    /// Allocations of the card's memory. Each mapped page is one.
+    /// Allocations of the card's memory. Each mapping of a handle is one.
     pub driver_allocs: u64,
     /// Driver operations of every kind.
     pub driver_calls: u64,
+    /// What the calls for memory would take at the prices measured on an H200, without the waits.
+    pub driver_time: Duration,
+    /// The calls that had to wait for queued work. A free of a segment waits for every stream.
+    pub waits: u64,
 }
 
 impl SimulatedDevice {
     /// A card of `capacity` bytes, whose heap follows the `MILLPOND_*` settings.
     pub fn new(capacity: usize) -> Self {
-        Self::with_backing(capacity, configured_backing())
+        Self::with_backing(capacity, configured_backing(false))
     }
 
     /// Like [`new`](Self::new), with a backing that replaces the settings'.
@@ -94,7 +99,7 @@ impl SimulatedDevice {
     /// Fails every driver call with this `CUresult` until it is `None`. 700, an illegal address, is
     /// sticky: the heap stays failed.
     pub fn set_fault(&self, code: Option<u32>) {
-        self.driver.card().fault = code.filter(|&code| code != 0).map(Code);
+        self.driver.set_fault(code.unwrap_or(0));
     }
 
     /// Completes all queued work, as time would.
@@ -124,7 +129,9 @@ impl SimulatedDevice {
             reserved: card.reserved,
             peak_reserved: card.peak_reserved,
             driver_allocs: card.driver_allocs,
-            driver_calls: card.driver_calls,
+            driver_calls: self.driver.calls(),
+            driver_time: card.driver_time,
+            waits: card.waits,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Allocation, copies and kernel arguments, in the order of one stream.
 
 use super::buffer::{allocate, size_in_bytes};
-use super::cuda::HeldStream;
+use super::cuda::KeptStream;
 use super::engine::driver::{Access, Code, RawStream, Transfer};
 use super::engine::lane::Lane;
 use super::engine::queue::Queue;
@@ -34,7 +34,7 @@ impl Stream {
         match self.queue.is_here() {
             true => Ok(Cow::Borrowed(self)),
             false => {
-                Ok(Cow::Owned(Self::new(self.lane.arena.default_lane(RawStream::PER_THREAD)?)))
+                Ok(Cow::Owned(Self::new(self.lane.store.default_lane(RawStream::PER_THREAD)?)))
             }
         }
     }
@@ -53,10 +53,12 @@ impl Stream {
     }
 
     /// Blocks until the work that is queued now has run.
+    ///
+    /// If the stream's cache has just grown loose and the device is idle, it is tightened here.
     pub fn synchronize(&self) -> Result<(), DeviceError> {
         let here = self.here()?;
-        here.refuse_capture()?;
-        Ok(here.queue.gpu.call(|driver| driver.drain(here.queue.raw))?)
+        here.queue.check_outside_capture()?;
+        here.drain()
     }
 
     /// A buffer of `len` zeroed elements.
@@ -111,8 +113,8 @@ impl Stream {
     ) -> Result<(), DeviceError> {
         let (here, to) = (self.here()?, to.into());
         let Some(size) = common_size::<T>(from.len(), to.len())? else { return Ok(()) };
-        here.refuse_capture()?;
-        let (host, to) = (from.as_ptr().expose_provenance(), here.writes(to)?.start());
+        here.queue.check_outside_capture()?;
+        let (host, to) = (from.as_ptr().expose_provenance(), here.awaited(to.0, Access::Write)?);
         // SAFETY: both sides have `size` bytes, and `from` is borrowed until the work has run.
         unsafe { here.transfer_now(Transfer::Upload { host, to }, size) }
     }
@@ -153,8 +155,8 @@ impl Stream {
     ) -> Result<(), DeviceError> {
         let here = self.here()?;
         let Some(size) = common_size::<T>(from.len(), len)? else { return Ok(()) };
-        here.refuse_capture()?;
-        let (from, host) = (here.reads(from)?.start(), to.expose_provenance());
+        here.queue.check_outside_capture()?;
+        let (from, host) = (here.awaited(from, Access::Read)?, to.expose_provenance());
         // SAFETY: both sides have `size` bytes, and `to` stays ours until the work has run.
         unsafe { here.transfer_now(Transfer::Download { from, host }, size) }
     }
@@ -236,14 +238,15 @@ impl Stream {
     }
 
     fn check_same_heap(&self, lane: Option<&Arc<Lane>>) -> Result<(), DeviceError> {
-        let is_ours = lane.is_none_or(|lane| ptr::eq(lane.arena.gpu, self.queue.gpu));
+        let is_ours = lane.is_none_or(|lane| ptr::eq(lane.store.gpu, self.queue.gpu));
         if is_ours { Ok(()) } else { Err(DeviceError::ForeignContext) }
     }
 
-    fn refuse_capture(&self) -> Result<(), Code> {
-        // Asked of the driver even for the legacy stream, whose work would break others' captures.
-        let capturing = self.queue.gpu.call(|driver| driver.is_capturing(self.queue.raw))?;
-        if capturing { Err(Code::CAPTURING) } else { Ok(()) }
+    /// The address of a view that is not empty, for a copy that the host waits for.
+    fn awaited<T>(&self, view: DeviceView<'_, T>, access: Access) -> Result<usize, DeviceError> {
+        self.check_same_heap(view.buffer.allocation.lane())?;
+        view.buffer.allocation.use_and_wait(&self.queue, access)?;
+        Ok(view.span().start)
     }
 
     /// # Safety
@@ -264,7 +267,13 @@ impl Stream {
         // SAFETY: the work has run before this returns, or the context is lost and runs nothing.
         unsafe { self.transfer(what, size) }?;
         // Not through an event, whose creation could fail with the copy still queued.
-        Ok(self.queue.gpu.call(|driver| driver.drain(self.queue.raw))?)
+        self.drain()
+    }
+
+    fn drain(&self) -> Result<(), DeviceError> {
+        self.queue.gpu.call(|driver| driver.drain(self.queue.raw))?;
+        self.lane.store.tidy(&self.lane);
+        Ok(())
     }
 }
 
@@ -277,7 +286,7 @@ fn common_size<T>(from: usize, to: usize) -> Result<Option<usize>, DeviceError> 
 }
 
 pub(super) fn cuda_stream(queue: &Queue) -> Option<&Arc<CudaStream>> {
-    (&*queue.keeper as &dyn Any).downcast_ref().map(HeldStream::get)
+    (queue.keeper.as_deref()? as &dyn Any).downcast_ref().map(KeptStream::get)
 }
 
 impl fmt::Debug for Stream {

@@ -65,7 +65,7 @@ pub struct CachedClass {
 pub struct Pool<S: Source> {
     inner: S,
     name: &'static str,
-    cap: AtomicUsize,
+    cap: usize,
     largest: usize,
     cached: AtomicUsize,
     entries: Arena<Entry>,
@@ -80,7 +80,7 @@ impl<S: Source> Pool<S> {
             Self {
                 inner,
                 name,
-                cap: AtomicUsize::new(cap),
+                cap,
                 largest: cap,
                 cached: AtomicUsize::new(0),
                 entries: Arena::new(256),
@@ -94,12 +94,6 @@ impl<S: Source> Pool<S> {
     pub const fn with_largest_block(mut self, bytes: usize) -> Self {
         self.largest = if bytes < self.largest { bytes } else { self.largest };
         self
-    }
-
-    /// Changes the cap, but not which sizes are kept. What is over it stays until it is used.
-    pub(crate) fn set_cap(&self, bytes: usize) {
-        // ORDERING: Relaxed, as for every use of it. A setting.
-        self.cap.store(bytes, Relaxed);
     }
 
     /// The source inside.
@@ -149,15 +143,6 @@ impl<S: Source> Pool<S> {
         flushed
     }
 
-    /// A cached block for `size` bytes. Never asks the inner source.
-    #[cfg(feature = "cuda")]
-    #[inline]
-    pub(crate) fn take_cached(&self, size: usize) -> Option<Block<S::Space>> {
-        let (class, size) = self.class_for(size)?;
-        let (id, entry) = self.classes[class].pop(&self.entries)?;
-        Some(self.unlist(id, entry, size))
-    }
-
     /// The class that serves `size`, and its block size. `None` if such blocks are not kept.
     #[inline]
     fn class_for(&self, size: usize) -> Option<(usize, usize)> {
@@ -183,8 +168,7 @@ impl<S: Source> Pool<S> {
 
     fn keep(&self, block: Block<S::Space>) -> Option<()> {
         let (class, size) = self.class_for(block.size)?;
-        let cap = self.cap.load(Relaxed);
-        let added = |cached: usize| cached.checked_add(size).filter(|&sum| sum <= cap);
+        let added = |cached: usize| cached.checked_add(size).filter(|&sum| sum <= self.cap);
         self.cached.fetch_update(Relaxed, Relaxed, added).ok()?;
         let entry = self.unused.pop(&self.entries).or_else(|| self.entries.add(&self.inner).ok());
         let Some((id, entry)) = entry else {

@@ -1,12 +1,18 @@
-//! An allocation and its free: the heap, beside `cuMemAlloc` and a tuned `cuMemAllocAsync`.
+//! An allocation and its free: the heap, beside `cuMemAlloc` and a tuned `cuMemAllocAsync`, and
+//! then on several threads at once.
 
 use anyhow::{Context, Result};
 use cudarc::driver::result;
 use millpond::DeviceHeap;
+use millpond::device::{Backing, Stream};
+use std::sync::Barrier;
+use std::thread;
 use std::time::Instant;
 
 const RUNS: usize = 5;
 const PAIRS: usize = 200;
+/// Unoptimised times mean nothing, and the tests need not wait for them.
+const PAIRS_ON_A_THREAD: usize = if cfg!(debug_assertions) { 1000 } else { 1_000_000 };
 
 /// The fastest run, in nanoseconds for each pair. The first run is also the warm-up.
 fn time(
@@ -48,5 +54,38 @@ pub fn report(gpu: &DeviceHeap, is_stand_in: bool) -> Result<()> {
         };
         println!("| {size} | {ours:.0} | {plain:.0} | {pooled:.0} |");
     }
+    // With no pool, the threads would only time the driver's own lock.
+    if gpu.backing() == Backing::PassThrough { Ok(()) } else { report_threads(gpu) }
+}
+
+fn report_threads(gpu: &DeviceHeap) -> Result<()> {
+    println!("\n| Threads, a stream each | millpond, ns | Over one thread |\n|--:|--:|--:|");
+    let (cores, mut alone) = (thread::available_parallelism()?.get(), None);
+    for threads in [1, 2, 4, 8, 16].into_iter().filter(|&threads| threads <= cores) {
+        let nanoseconds = time_on_threads(gpu, threads)?;
+        let ratio = nanoseconds / *alone.get_or_insert(nanoseconds);
+        println!("| {threads} | {nanoseconds:.0} | {ratio:.2} |");
+    }
     Ok(())
+}
+
+/// The slowest thread's nanoseconds for each pair. It is one long run, so that the threads overlap.
+fn time_on_threads(gpu: &DeviceHeap, threads: usize) -> Result<f64> {
+    let streams = (0..threads).map(|_| gpu.new_stream()).collect::<Result<Vec<_>, _>>()?;
+    let barrier = Barrier::new(threads);
+    let run = |stream: &Stream| {
+        // SAFETY: no memory is read.
+        let pair = |_| unsafe { stream.uninit::<u8>(512) }.map(drop);
+        let warm_up = pair(0);
+        barrier.wait();
+        let start = Instant::now();
+        warm_up.and_then(|()| (0..PAIRS_ON_A_THREAD).try_for_each(pair))?;
+        anyhow::Ok(start.elapsed().as_secs_f64() * 1e9 / PAIRS_ON_A_THREAD as f64)
+    };
+    thread::scope(|scope| {
+        let runs: Vec<_> = streams.iter().map(|stream| scope.spawn(|| run(stream))).collect();
+        runs.into_iter().try_fold(0.0, |slowest: f64, run| {
+            Ok(slowest.max(run.join().ok().context("a thread panicked")??))
+        })
+    })
 }

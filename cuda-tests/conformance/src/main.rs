@@ -89,6 +89,7 @@ fn run<'a>(
         failures += usize::from(!matches!(outcome, Ok(Ok(_))));
         match outcome {
             Ok(Ok(checks::Outcome::Passed)) => println!("ok       {name}"),
+            Ok(Ok(checks::Outcome::Measured(figure))) => println!("ok       {name}: {figure}"),
             Ok(Ok(checks::Outcome::Skipped(why))) => println!("skipped  {name}: {why}"),
             Ok(Err(error)) => println!("FAILED   {name}: {error:#}"),
             Err(_) => println!("FAILED   {name}"),

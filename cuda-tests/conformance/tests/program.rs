@@ -20,10 +20,12 @@ fn every_check_passes_with_every_backing() {
         ("DEVICE_BYPASS", "1", "PassThrough"),
     ];
     for (name, value, backing) in backings {
-        for (flag, checks) in [("--stand-in", 14), ("--simulated", 8)] {
+        for (flag, checks) in [("--stand-in", 20), ("--simulated", 9)] {
             let output =
                 conformance().arg(flag).env(format!("MILLPOND_{name}"), value).output().unwrap();
-            let (text, skips) = (text(&output), usize::from(backing == "PassThrough"));
+            let (text, lacks_remapping) =
+                (text(&output), flag == "--stand-in" && backing != "Mapped");
+            let skips = usize::from(backing == "PassThrough") + usize::from(lacks_remapping);
             assert!(output.status.success() && text.contains(backing), "{text}");
             assert_eq!(text.matches("\nok ").count(), checks - skips, "{text}");
         }

@@ -4,6 +4,9 @@
 
 #![cfg(target_os = "linux")]
 
+mod stalls;
+mod wrong_data;
+
 use cudarc::driver::{CudaContext, result};
 use millpond::DeviceHeap;
 use millpond::device::{Backing, Cause, DeviceError};
@@ -21,6 +24,9 @@ struct StandIn {
     violations: extern "C" fn(usize) -> usize,
     queued: extern "C" fn(usize) -> usize,
     streams: extern "C" fn(usize) -> usize,
+    waits: extern "C" fn(usize) -> usize,
+    microseconds: extern "C" fn(usize) -> u64,
+    strand: extern "C" fn(usize, usize),
 }
 
 /// Its name inside is `libcuda.so`, so later look-ups of that find it.
@@ -37,6 +43,9 @@ static STAND_IN: LazyLock<StandIn> = LazyLock::new(|| {
             violations: *library.get("stand_in_violations").unwrap(),
             queued: *library.get("stand_in_queued").unwrap(),
             streams: *library.get("stand_in_streams").unwrap(),
+            waits: *library.get("stand_in_waits").unwrap(),
+            microseconds: *library.get("stand_in_microseconds").unwrap(),
+            strand: *library.get("stand_in_strand").unwrap(),
         }
     }
 });
@@ -134,6 +143,14 @@ fn a_sticky_error_is_itself_and_is_not_retried() {
     assert_eq!(calls_in(|| assert_eq!(stream.zeros::<u8>(100).unwrap_err(), error)), 0);
     drop(live);
     assert_eq!((gpu.trim(), gpu.stats().num_retries, gpu.stats().bytes_in_use), (0, 0, 0));
+}
+
+#[test]
+fn an_external_devices_error_need_not_last() {
+    let stream = open(13, Backing::Segments).default_stream();
+    fail(c"cuMemAlloc_v2", 0, 911);
+    assert!(matches!(stream.zeros::<u8>(100), Err(DeviceError::Driver { code: 911, .. })));
+    assert_eq!(stream.download(&stream.zeros::<u8>(2).unwrap()).unwrap(), [0, 0]);
 }
 
 #[test]

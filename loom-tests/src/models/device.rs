@@ -3,53 +3,53 @@
 use crate::check::explore;
 use crate::check::threads::{both, now};
 use crate::device::engine::allocation::Allocation;
-use crate::device::engine::arena::Arena;
 use crate::device::engine::backend::Backing;
 use crate::device::engine::capture::Capture;
-use crate::device::engine::driver::{Access, Driver, Memory};
+use crate::device::engine::driver::{Access, Driver};
 use crate::device::engine::gpu::Gpu;
 use crate::device::engine::lane::Lane;
+use crate::device::engine::ledger::Holder;
+use crate::device::engine::store::Store;
 use crate::device::sim::SimDriver;
 use crate::sys::sync::UnsafeCell;
 use core::panic::Location;
 use core::time::Duration;
 use std::sync::Arc;
 
-/// Large enough for a segment of its own, which keeps the lock-free pool out of these models.
+/// Large enough for a segment of its own.
 const SIZE: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
 struct Card {
     driver: &'static SimDriver,
-    arena: &'static Arena,
+    store: &'static Store,
 }
 
 impl Card {
     /// Runs `model` on a card with room for this many buffers, and checks what it leaves.
     fn with_room(buffers: usize, model: impl FnOnce(Self)) {
+        Self::with_backing(Backing::Segments, buffers, model);
+    }
+
+    fn with_backing(backing: Backing, buffers: usize, model: impl FnOnce(Self)) {
         let driver = Box::into_raw(Box::new(SimDriver::new(buffers * SIZE)));
         // SAFETY: the boxes are freed last, in reverse order, when nothing refers to them.
         unsafe {
             let gpu = Box::into_raw(Box::new(Gpu::new(&*driver)));
             let patience = Duration::from_secs(1);
-            let arena = Box::into_raw(Box::new(Arena::new(
-                &*gpu,
-                Memory::Card,
-                Backing::Segments,
-                patience,
-            )));
-            let card = Self { driver: &*driver, arena: &*arena };
+            let store = Box::into_raw(Box::new(Store::new(&*gpu, None, backing, patience)));
+            let card = Self { driver: &*driver, store: &*store };
             model(card);
-            card.arena.trim();
+            card.store.trim();
             assert_eq!(card.driver.card().violations, Vec::<String>::new());
-            assert_eq!((card.arena.stats().bytes_in_use, card.arena.stats().bytes_held), (0, 0));
-            assert!(card.arena.lanes().is_empty());
-            drop((Box::from_raw(arena), Box::from_raw(gpu), Box::from_raw(driver)));
+            assert_eq!((card.store.stats().bytes_in_use, card.store.stats().bytes_held), (0, 0));
+            assert!(card.store.lanes().is_empty());
+            drop((Box::from_raw(store), Box::from_raw(gpu), Box::from_raw(driver)));
         }
     }
 
     fn stream(self) -> Arc<Lane> {
-        self.arena.new_stream_lane().unwrap()
+        self.store.new_stream_lane().unwrap()
     }
 
     fn write(self, buffer: &Allocation, lane: &Lane) {
@@ -59,7 +59,10 @@ impl Card {
     }
 
     fn written(self, lane: &Arc<Lane>) -> Allocation {
-        let buffer = self.arena.allocate(lane, SIZE, Location::caller()).expect("it is refused");
+        let buffer = self
+            .store
+            .allocate(lane, SIZE, &Holder::Site(Location::caller()))
+            .expect("it is refused");
         self.write(&buffer, lane);
         buffer
     }
@@ -81,7 +84,7 @@ pub(super) fn trim_against_use() {
         Card::with_room(2, |card| {
             let lane = card.stream();
             drop(card.written(&lane));
-            both(|| card.arena.trim(), || drop(card.written(&lane)));
+            both(|| card.store.trim(), || drop(card.written(&lane)));
         });
     });
 }
@@ -114,14 +117,48 @@ pub(super) fn end_of_a_graph_against_trim() {
             };
             let trim = || {
                 (!private.serves_graph()).then(|| launches.with(|_| ()));
-                card.arena.trim();
+                card.store.trim();
             };
             both(launch_and_drop, trim);
         });
     });
 }
 
+/// The only room for a double buffer is in two handles that a live one keeps apart.
+pub(super) fn stitching_against_trim() {
+    explore(2, || {
+        Card::with_backing(Backing::Mapped, 3, |card| {
+            let (lane, holder) = (card.stream(), Holder::Site(Location::caller()));
+            let [first, _between, last] = [(); 3].map(|()| card.written(&lane));
+            drop((first, last));
+            let request = || {
+                let double = card.store.allocate(&lane, 2 * SIZE, &holder).expect("it is refused");
+                card.write(&double, &lane);
+            };
+            both(|| card.store.trim(), request);
+        });
+    });
+}
+
+/// Whoever fences a borrowed stream does so before its owner destroys it, or uses its last fence.
+pub(super) fn closing_a_stream_against_trim() {
+    explore(3, || {
+        Card::with_room(1, |card| {
+            let lane = card.store.add_borrowed_lane(card.driver.new_stream().unwrap().0);
+            drop(card.written(&lane));
+            let destroy = move || {
+                let queue = lane.queue.as_ref().unwrap();
+                queue.close();
+                card.driver.card().destroyed.push(queue.raw.0);
+            };
+            both(destroy, || card.store.trim());
+        });
+    });
+}
+
 models![
+    stitching_against_trim,
+    closing_a_stream_against_trim,
     drop_after_foreign_use_against_reuse,
     trim_against_use,
     waiter_against_a_drop,

@@ -1,11 +1,21 @@
 //! A device's primary context, and how to call the driver in it from any thread.
 
+use super::foreign::current_context;
 use super::load::find_driver;
 use crate::device::DeviceError;
 use crate::device::engine::driver::Code;
 use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, DriverError};
-use std::ptr;
+use std::cell::Cell;
+
+std::thread_local! {
+    static IN_OWN_CALL: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is inside one of the heap's own calls for the driver's memory.
+pub(crate) fn is_own_call() -> bool {
+    IN_OWN_CALL.get()
+}
 
 pub(super) fn check(result: sys::CUresult) -> Result<(), Code> {
     match result as u32 {
@@ -35,10 +45,7 @@ pub(super) struct Current(sys::CUcontext);
 
 impl Current {
     pub(super) fn save() -> Result<Self, Code> {
-        let mut context = ptr::null_mut();
-        // SAFETY: the driver writes one handle to a local.
-        check(unsafe { sys::cuCtxGetCurrent(&mut context) })?;
-        Ok(Self(context))
+        current_context().map(Self)
     }
 }
 
@@ -74,7 +81,9 @@ pub(super) fn relaxed<T>(
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the driver swaps a local with the thread's mode.
         check(unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) })?;
+        let was_own = IN_OWN_CALL.replace(true);
         let result = calls();
+        IN_OWN_CALL.set(was_own);
         // SAFETY: as above.
         unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
         result

@@ -1,19 +1,16 @@
 //! The [`Driver`] for a real card.
 
 use super::context::{self, Current, bound, check, code_of, relaxed};
-use super::held::{HeldStream, raw_stream};
-use super::mapping;
+use super::kept::{KeptStream, raw_stream};
+use super::{mapping, optional};
 use crate::device::DeviceError;
 use crate::device::engine::driver::{
-    Code, Driver, Keeper, Memory, RawEvent, RawGraph, RawStream, Transfer,
+    Code, Driver, Keeper, Memory, RawEvent, RawGraph, RawHandle, RawStream, Transfer,
 };
 use cudarc::driver::sys::{self, CUevent_flags, CUstreamCaptureMode, CUstreamCaptureStatus};
 use cudarc::driver::{CudaContext, CudaStream};
 use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-static DEVICES_OPEN: AtomicUsize = AtomicUsize::new(0);
 
 pub(crate) struct CudaDriver {
     pub(crate) context: Arc<CudaContext>,
@@ -27,7 +24,7 @@ fn handle<T>(number: usize) -> *mut T {
 }
 
 impl CudaDriver {
-    pub(crate) fn open(ordinal: usize, must_map: bool) -> Result<Self, DeviceError> {
+    pub(crate) fn open(ordinal: usize) -> Result<Self, DeviceError> {
         context::find_device(ordinal)?;
         // cudarc binds a context both when it retains it and when it lets it go.
         let _restore = Current::save()?;
@@ -37,13 +34,6 @@ impl CudaDriver {
         // SAFETY: the driver writes one size to a local.
         check(unsafe { sys::cuDeviceTotalMem_v2(&mut capacity, device) })?;
         let page_size = mapping::page_size(device)?;
-        if must_map && page_size.is_none() {
-            return Err(DeviceError::Unsupported(
-                "the device cannot map virtual memory; turn MILLPOND_DEVICE_MAPPING off",
-            ));
-        }
-        // ORDERING: Relaxed. No memory is reached through the count.
-        DEVICES_OPEN.fetch_add(1, Relaxed);
         Ok(Self { context, capacity, page_size, spare_events: Mutex::default() })
     }
 
@@ -57,21 +47,6 @@ impl CudaDriver {
 
     pub(super) fn call_relaxed(&self, call: impl FnOnce() -> sys::CUresult) -> Result<(), Code> {
         relaxed(&self.context, || check(call()))
-    }
-
-    fn ask_if_capturing(&self, stream: RawStream, needs_context: bool) -> Result<bool, Code> {
-        let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let mut status = none;
-        // SAFETY: the stream is valid, and the driver writes one status to a local.
-        let mut ask = || check(unsafe { sys::cuStreamIsCapturing(handle(stream.0), &mut status) });
-        let answer = match if needs_context { Err(Code::INVALID_CONTEXT) } else { ask() } {
-            Err(Code::INVALID_CONTEXT) => bound(&self.context, ask),
-            answer => answer,
-        };
-        match answer {
-            Err(Code::CAPTURE_IMPLICIT) => Ok(true),
-            answer => answer.map(|()| status != none),
-        }
     }
 
     fn spare_events(&self) -> MutexGuard<'_, Vec<RawEvent>> {
@@ -89,7 +64,7 @@ impl CudaDriver {
     }
 }
 
-// A `RawStream` is valid because its queue holds its keeper. Events are never destroyed.
+// A `RawStream` is valid because its queue has its keeper, or has not been closed. Events are never destroyed.
 impl Driver for CudaDriver {
     fn capacity(&self) -> usize {
         self.capacity
@@ -149,56 +124,72 @@ impl Driver for CudaDriver {
         self.call_relaxed(|| unsafe { sys::cuMemAddressFree(start as u64, size) })
     }
 
-    unsafe fn map(&self, start: usize, size: usize) -> Result<(), Code> {
-        let page = self.page_size.ok_or(Code::INVALID_VALUE)?;
-        // Finding out page by page would take the whole card from its other users for a while.
-        if size > self.free_bytes()? {
-            return Err(Code::OUT_OF_MEMORY);
-        }
+    fn create(&self, size: usize) -> Result<RawHandle, Code> {
+        relaxed(&self.context, || mapping::create(self.context.cu_device(), size))
+    }
+
+    unsafe fn release(&self, handle: RawHandle) -> Result<(), Code> {
+        // SAFETY: the caller gives the handle up.
+        self.call_relaxed(|| unsafe { sys::cuMemRelease(handle.0) })
+    }
+
+    unsafe fn map(&self, start: usize, size: usize, handle: RawHandle) -> Result<(), Code> {
         let device = self.context.cu_device();
         // SAFETY: the caller's promise is the callee's.
-        relaxed(&self.context, || unsafe { mapping::map(device, start, size, page) })
+        relaxed(&self.context, || unsafe { mapping::map(device, start as u64, size, handle) })
     }
 
     unsafe fn unmap(&self, start: usize, size: usize) -> Result<(), Code> {
-        let page = self.page_size.ok_or(Code::INVALID_VALUE)?;
-        // SAFETY: the caller's promise is the callee's.
-        relaxed(&self.context, || unsafe { mapping::unmap(start, size, page) })
+        // SAFETY: the caller gives up one whole mapping that nothing uses.
+        self.call_relaxed(|| unsafe { sys::cuMemUnmap(start as u64, size) })
     }
 
     fn new_stream(&self) -> Result<(RawStream, Box<dyn Keeper>), Code> {
         let _restore = Current::save()?;
         let stream = self.context.new_stream().map_err(code_of)?;
-        Ok((raw_stream(&stream), HeldStream::keeper(stream)))
+        Ok((raw_stream(&stream), KeptStream::keeper(stream)))
     }
 
     fn default_stream(&self, stream: RawStream) -> Box<dyn Keeper> {
-        HeldStream::keeper(match stream {
+        KeptStream::keeper(match stream {
             RawStream::PER_THREAD => self.context.per_thread_stream(),
             _ => self.context.default_stream(),
         })
     }
 
     fn is_capturing(&self, stream: RawStream) -> Result<bool, Code> {
-        // A default stream's handle means that of the current context.
-        let is_default = stream == RawStream::LEGACY || stream == RawStream::PER_THREAD;
-        self.ask_if_capturing(stream, is_default)
-    }
-
-    fn seems_capturing(&self, stream: RawStream) -> Result<bool, Code> {
-        // With one device open, the current context is trusted to be ours or none.
-        // ORDERING: Relaxed. A thread that bound another heap's context has seen it opened.
-        match DEVICES_OPEN.load(Relaxed) {
-            1 => self.ask_if_capturing(stream, false),
-            _ => self.is_capturing(stream),
+        let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = none;
+        // SAFETY: the stream is valid, and the driver writes one status to a local.
+        let mut ask = || check(unsafe { sys::cuStreamIsCapturing(handle(stream.0), &mut status) });
+        let answer = match stream {
+            // The driver has no way to ask. A fence then fails, and so does the capture.
+            RawStream::EVERY => Ok(()),
+            // A default stream's handle means that of the current context.
+            RawStream::LEGACY | RawStream::PER_THREAD => bound(&self.context, ask),
+            _ => match ask() {
+                Err(Code::INVALID_CONTEXT) => bound(&self.context, ask),
+                answer => answer,
+            },
+        };
+        match answer {
+            Err(Code::CAPTURE_IMPLICIT) => Ok(true),
+            answer => answer.map(|()| status != none),
         }
     }
 
     fn record(&self, stream: RawStream) -> Result<RawEvent, Code> {
         let event = self.take_event()?;
-        // SAFETY: both handles are valid.
-        self.call(|| unsafe { sys::cuEventRecord(handle(event.0), handle(stream.0)) })
-            .inspect_err(|_| self.recycle(event))?;
+        // SAFETY: the handles are valid, and the context is bound.
+        let record = || unsafe {
+            match stream {
+                RawStream::EVERY => {
+                    optional::record_context(self.context.cu_ctx(), handle(event.0))
+                }
+                _ => check(sys::cuEventRecord(handle(event.0), handle(stream.0))),
+            }
+        };
+        bound(&self.context, record).inspect_err(|_| self.recycle(event))?;
         Ok(event)
     }
 
@@ -266,6 +257,15 @@ impl Driver for CudaDriver {
             result
         })?;
         Ok(RawGraph(graph.expose_provenance()))
+    }
+
+    fn attach_to_capture(&self, stream: RawStream, guest: Box<dyn Send>) {
+        let mut guest = Some(guest);
+        // SAFETY: the stream is valid, and the context is bound.
+        let attach = |guest| unsafe { optional::attach_to_capture(handle(stream.0), guest) };
+        let _ = bound(&self.context, || Ok(guest.take().map(attach)));
+        // It is still here only if the context could not be bound.
+        std::mem::forget(guest);
     }
 
     unsafe fn launch(&self, graph: RawGraph, stream: RawStream) -> Result<(), Code> {

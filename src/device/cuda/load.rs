@@ -13,10 +13,10 @@ const LIBRARIES: &[&str] = &["nvcuda.dll"];
 
 /// Every function that the heap calls, itself or through cudarc. Drivers have all since 11.4.
 const FUNCTIONS: &str = "\
-    cuInit cuCtxGetCurrent cuCtxSetCurrent cuCtxSynchronize cuDeviceGet cuDeviceGetAttribute \
-    cuDeviceGetCount cuDeviceGetMemPool cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain \
-    cuDeviceTotalMem_v2 cuEventCreate cuEventQuery cuEventRecord cuEventSynchronize \
-    cuGraphDestroy cuGraphExecDestroy cuGraphInstantiateWithFlags cuGraphLaunch \
+    cuInit cuCtxGetCurrent cuCtxGetDevice cuCtxSetCurrent cuCtxSynchronize cuDeviceGet cuDeviceGetAttribute \
+    cuDeviceGetCount cuDeviceGetMemPool cuDevicePrimaryCtxGetState cuDevicePrimaryCtxRelease_v2 \
+    cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuEventCreate cuEventQuery cuEventRecord \
+    cuEventSynchronize cuGraphDestroy cuGraphExecDestroy cuGraphInstantiateWithFlags cuGraphLaunch \
     cuMemAddressFree cuMemAddressReserve cuMemAlloc_v2 cuMemCreate cuMemFreeHost cuMemFree_v2 \
     cuMemGetAllocationGranularity cuMemGetInfo_v2 cuMemHostAlloc cuMemMap cuMemPoolGetAttribute \
     cuMemPoolSetAttribute cuMemPoolTrimTo cuMemRelease cuMemSetAccess cuMemUnmap \
@@ -24,11 +24,22 @@ const FUNCTIONS: &str = "\
     cuStreamBeginCapture_v2 cuStreamCreate cuStreamDestroy_v2 cuStreamEndCapture \
     cuStreamIsCapturing cuStreamSynchronize cuStreamWaitEvent cuThreadExchangeStreamCaptureMode";
 
+/// Never unloaded, so that cudarc finds this very library.
+static DRIVER: OnceCell<Library> = OnceCell::new();
+
 /// After `Ok`, no driver call of the heap's can panic.
 pub(super) fn find_driver() -> Result<(), DeviceError> {
-    // Never unloaded, so that cudarc finds this very library.
-    static DRIVER: OnceCell<Library> = OnceCell::new();
     DRIVER.get_or_try_init(open).map(drop)
+}
+
+/// A function that the driver may lack.
+///
+/// # Safety
+///
+/// `F` is the function's type.
+pub(super) unsafe fn look_up<F: Copy>(name: &str) -> Option<F> {
+    // SAFETY: the caller's promise, and the library is never unloaded.
+    unsafe { DRIVER.get()?.get::<F>(name) }.ok().map(|function| *function)
 }
 
 fn open() -> Result<Library, DeviceError> {

@@ -1,7 +1,7 @@
 //! The driver's virtual-memory calls. The caller has made the context current.
 
 use super::context::check;
-use crate::device::engine::driver::Code;
+use crate::device::engine::driver::{Code, RawHandle};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUmemAllocationGranularity_flags};
 use std::ffi::c_void;
 use std::ptr;
@@ -63,50 +63,28 @@ pub(super) fn page_size(device: sys::CUdevice) -> Result<Option<usize>, Code> {
     Ok(Some(size).filter(|size| size.is_power_of_two()))
 }
 
-/// Maps each page by itself, since a mapping cannot be unmapped in part.
-///
-/// # Safety
-///
-/// The range is whole unmapped pages of a reservation.
-pub(super) unsafe fn map(
-    device: sys::CUdevice,
-    start: usize,
-    size: usize,
-    page: usize,
-) -> Result<(), Code> {
-    let properties = properties(device);
-    let rights = Rights { location: properties.location, flags: READ_WRITE };
-    let mut mapped = 0;
-    let mut map_all = || {
-        while mapped < size {
-            let mut handle = 0;
-            // SAFETY: the driver writes one handle to a local. The page is the caller's to map.
-            // The mapping alone keeps the memory, so the handle can go at once.
-            unsafe {
-                check(sys::cuMemCreate(&mut handle, page, (&raw const properties).cast(), 0))?;
-                let result = check(sys::cuMemMap((start + mapped) as u64, page, 0, handle, 0));
-                sys::cuMemRelease(handle);
-                result?;
-            }
-            mapped += page;
-        }
-        // SAFETY: the range is mapped, and the driver reads one struct of the right layout.
-        check(unsafe { sys::cuMemSetAccess(start as u64, size, (&raw const rights).cast(), 1) })
-    };
-    let result = map_all();
-    if result.is_err() {
-        // SAFETY: these pages were mapped just now, and nobody has seen them.
-        let _ = unsafe { unmap(start, mapped, page) };
-    }
-    result
+pub(super) fn create(device: sys::CUdevice, size: usize) -> Result<RawHandle, Code> {
+    let (mut handle, properties) = (0, properties(device));
+    // SAFETY: the driver writes one handle to a local, and reads a struct of the right layout.
+    check(unsafe { sys::cuMemCreate(&mut handle, size, (&raw const properties).cast(), 0) })?;
+    Ok(RawHandle(handle))
 }
 
 /// # Safety
 ///
-/// The range is whole pages that [`map`] mapped, and nothing uses them.
-pub(super) unsafe fn unmap(start: usize, size: usize, page: usize) -> Result<(), Code> {
-    (start..start + size).step_by(page).try_for_each(|start| {
-        // SAFETY: each page is one whole mapping that the caller gives up.
-        check(unsafe { sys::cuMemUnmap(start as u64, page) })
-    })
+/// The range is unmapped pages of a reservation, and has the size of the handle.
+pub(super) unsafe fn map(
+    device: sys::CUdevice,
+    start: u64,
+    size: usize,
+    handle: RawHandle,
+) -> Result<(), Code> {
+    let rights = Rights { location: properties(device).location, flags: READ_WRITE };
+    // SAFETY: the range is the caller's to map, and nobody sees it unless both calls succeed. The
+    // driver reads one struct of the right layout.
+    unsafe {
+        check(sys::cuMemMap(start, size, 0, handle.0, 0))?;
+        check(sys::cuMemSetAccess(start, size, (&raw const rights).cast(), 1))
+            .inspect_err(|_| _ = sys::cuMemUnmap(start, size))
+    }
 }

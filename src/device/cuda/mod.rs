@@ -2,12 +2,15 @@
 
 mod context;
 mod driver;
-mod held;
+mod foreign;
+mod kept;
 mod load;
 mod mapping;
+mod optional;
 mod pool;
 
-pub(crate) use context::find_device;
+pub(crate) use context::{find_device, is_own_call};
 pub(crate) use driver::CudaDriver;
-pub(crate) use held::{HeldStream, raw_stream};
+pub(crate) use foreign::{current_context, every_stream_of, primary_of, private_twin};
+pub(crate) use kept::{KeptStream, raw_stream};
 pub use pool::{DriverPool, DriverPoolStats};

@@ -6,10 +6,10 @@ use crate::device::engine::driver::Code;
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 use std::{fmt, ptr};
 
-/// The pool behind `cuMemAllocAsync`, and so behind every `CudaSlice`. The whole process shares it.
+/// The pool behind `cuMemAllocAsync`. The whole process shares it.
 ///
-/// cudarc has no allocator hook, so such memory cannot come from the heap. It can be measured,
-/// kept and given back.
+/// It serves every `CudaSlice`, unless the crate `millpond-cudarc` has put the heap in its place.
+/// It can be measured, kept and given back.
 #[derive(Clone, Copy)]
 pub struct DriverPool(pub(crate) &'static CudaDriver);
 

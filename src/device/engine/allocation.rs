@@ -1,12 +1,11 @@
 //! A block in a caller's hands.
 
-use super::backend::Device;
-use super::driver::{Access, Code};
+use super::cache::Span;
+use super::driver::{Access, Code, Memory};
 use super::lane::{Lane, Tier};
 use super::ledger::Holder;
-use super::queue::Queue;
-use super::uses::Users;
-use crate::source::Block;
+use super::queue::{Capturer, Queue};
+use super::uses::{Ending, Users};
 use std::mem;
 use std::sync::{Arc, OnceLock};
 
@@ -17,9 +16,21 @@ pub(super) type Grant = Box<Granted>;
 pub(super) struct Granted {
     pub(super) lane: Arc<Lane>,
     pub(super) tier: Tier,
-    pub(super) block: Block<Device>,
+    pub(super) block: Span,
     /// Its place in the ledger.
     pub(super) slot: usize,
+}
+
+impl Granted {
+    /// Returns the block to its cache.
+    ///
+    /// # Safety
+    ///
+    /// Only work on its lane's stream may still touch it.
+    pub(super) unsafe fn release(self) {
+        // SAFETY: the grant ends here, and the rest is the caller's promise.
+        unsafe { self.lane.release(self.tier, self.block) };
+    }
 }
 
 pub(crate) struct Allocation {
@@ -42,7 +53,7 @@ impl Allocation {
     /// Zero for zero bytes.
     #[inline]
     pub(crate) fn start(&self) -> usize {
-        self.grant.as_ref().map_or(0, |grant| grant.block.addr.get())
+        self.grant.as_ref().map_or(0, |grant| grant.block.start)
     }
 
     #[inline]
@@ -51,8 +62,8 @@ impl Allocation {
     }
 
     pub(crate) fn set_holder(&self, holder: Holder) {
-        if let Some(grant) = self.grant.as_ref().filter(|it| !it.lane.arena.gpu.is_forked()) {
-            grant.lane.arena.ledger().rename(grant.slot, holder);
+        if let Some(grant) = self.grant.as_ref().filter(|it| !it.lane.store.gpu.is_forked()) {
+            grant.lane.ledger().rename(grant.slot, holder);
         }
     }
 
@@ -64,13 +75,12 @@ impl Allocation {
     /// needs the only borrow of the buffer, and the borrow lasts until the work is queued.
     #[inline]
     pub(crate) fn use_on(&self, queue: &Arc<Queue>, access: Access) -> Result<(), Code> {
-        let Some(lane) = self.lane() else { return Ok(()) };
-        queue.gpu.health()?;
-        let is_home = lane.queue.as_ref().is_some_and(|home| Arc::ptr_eq(home, queue));
-        if is_home && self.users.get().is_none() && !queue.in_scope() {
-            return Ok(());
-        }
-        self.track(lane, queue, access, false)
+        self.use_until(queue, access, Ending::Unannounced)
+    }
+
+    /// Like `use_on`, for work that the caller waits for before the borrow ends.
+    pub(crate) fn use_and_wait(&self, queue: &Arc<Queue>, access: Access) -> Result<(), Code> {
+        self.use_until(queue, access, Ending::Awaited)
     }
 
     /// Like `use_on` around `enqueue`, and later users wait only for that work.
@@ -81,27 +91,46 @@ impl Allocation {
         enqueue: impl FnOnce() -> Result<(), Code>,
     ) -> Result<(), Code> {
         let Some(lane) = self.lane() else { return Ok(()) };
-        queue.gpu.health()?;
-        self.track(lane, queue, access, true)?;
+        self.use_until(queue, access, Ending::Announced)?;
         enqueue().inspect(|()| self.users(lane).mark_end(queue))
     }
 
-    fn track(
-        &self,
-        lane: &Arc<Lane>,
-        queue: &Arc<Queue>,
-        access: Access,
-        announced: bool,
-    ) -> Result<(), Code> {
-        let users = self.users(lane);
-        if queue.in_scope()
-            && let (Some(scope), Some(grant)) = (&mut *queue.scope.lock(), &self.grant)
+    #[inline]
+    fn use_until(&self, queue: &Arc<Queue>, access: Access, ending: Ending) -> Result<(), Code> {
+        let Some(grant) = &self.grant else { return Ok(()) };
+        queue.gpu.health()?;
+        let capturer = queue.capturer()?;
+        let is_home = grant.lane.queue.as_ref().is_some_and(|home| Arc::ptr_eq(home, queue));
+        if is_home && capturer == Capturer::Nobody && self.users.get().is_none() {
+            return Ok(());
+        }
+        let users = self.users(&grant.lane);
+        if capturer == Capturer::Heap
+            && let Some(scope) = &mut *queue.scope.lock()
         {
             scope.note(grant, users, access);
             return Ok(());
         }
-        refuse_unfinished_graph(lane)?;
-        users.order(queue, access, announced)
+        refuse_unfinished_graph(&grant.lane)?;
+        match (capturer, grant.lane.store.memory) {
+            // The host could be reading the memory when somebody launches that graph.
+            (Capturer::Other, Memory::Pinned) => Err(Code::CAPTURING),
+            (Capturer::Other, Memory::Card) => users.join_foreign_graph(queue, access),
+            _ => users.order(queue, access, ending),
+        }
+    }
+
+    /// Notes a read by work that the caller itself puts after the earlier work on the block.
+    pub(crate) fn note_read_on(&self, queue: &Arc<Queue>) {
+        self.lane().inspect(|lane| self.users(lane).add_reader(queue));
+    }
+
+    /// Frees the block once the work that is now on `queues` has run. Never calls the driver.
+    #[inline]
+    pub(crate) fn free_after<'a>(self, queues: impl IntoIterator<Item = &'a Arc<Queue>>) {
+        let home = self.lane().and_then(|lane| lane.queue.as_ref());
+        let is_other = |queue: &&Arc<Queue>| home.is_none_or(|home| !Arc::ptr_eq(home, queue));
+        queues.into_iter().filter(is_other).for_each(|queue| self.note_read_on(queue));
     }
 
     /// Makes a new block of a private lane part of its capture. Fails if another thread has ended
@@ -119,7 +148,7 @@ impl Allocation {
     /// stream that the heap cannot fence later.
     pub(crate) fn settle(&self, access: Access) -> Result<(), Code> {
         let Some(lane) = self.lane() else { return Ok(()) };
-        lane.arena.gpu.health()?;
+        lane.store.gpu.health()?;
         refuse_unfinished_graph(lane)?;
         self.users(lane).settle(access)
     }
@@ -127,7 +156,7 @@ impl Allocation {
 
 /// A block of a running capture may be reused within it, so no other stream can share it yet.
 fn refuse_unfinished_graph(lane: &Arc<Lane>) -> Result<(), Code> {
-    let Some(queue) = lane.queue.as_ref().filter(|_| lane.is_private) else { return Ok(()) };
+    let Some(queue) = lane.queue.as_ref().filter(|_| lane.is_private()) else { return Ok(()) };
     match &*queue.scope.lock() {
         Some(scope) if Arc::ptr_eq(&scope.lane, lane) => Err(Code::CAPTURING),
         _ => Ok(()),
@@ -139,9 +168,9 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         let Some(grant) = self.grant.take() else { return };
         match self.users.take() {
-            users if grant.lane.arena.gpu.is_forked() => mem::forget((grant, users)),
+            users if grant.lane.store.gpu.is_forked() => mem::forget((grant, users)),
             Some(users) => users.keep(grant),
-            None => grant.lane.arena.free(grant, Vec::new()),
+            None => grant.lane.store.free(grant, Vec::new()),
         }
     }
 }

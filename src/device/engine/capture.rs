@@ -4,8 +4,8 @@ use super::allocation::Grant;
 use super::driver::{Access, Code, RawGraph, Transfer};
 use super::gpu::Fence;
 use super::lane::Lane;
-use super::queue::Queue;
-use super::uses::Users;
+use super::queue::{Capturer, Queue};
+use super::uses::{Ending, Users};
 use crate::sys::sync::Ordering::Relaxed;
 use std::collections::BTreeMap;
 use std::mem;
@@ -38,12 +38,11 @@ pub(super) struct Scope {
 impl Scope {
     /// Notes captured work on a block. Each launch puts that work in order.
     pub(super) fn note(&mut self, grant: &Grant, users: &Arc<Users>, access: Access) {
-        let start = grant.block.addr.get();
         let touch = self.touched.entry(Arc::as_ptr(users).addr()).or_insert_with(|| Touch {
             users: Arc::downgrade(users),
             access,
             origin: match Arc::ptr_eq(&grant.lane, &self.lane) {
-                true => Origin::Inside(start..start + grant.block.size),
+                true => Origin::Inside(grant.block.clone()),
                 false => Origin::Outside { _kept: Arc::clone(users) },
             },
         });
@@ -58,12 +57,12 @@ pub(crate) struct Capture(Option<Arc<Queue>>);
 
 impl Capture {
     /// Starts to capture the stream of `lane`, which is the calling thread's.
-    pub(crate) fn begin(lane: &Lane, queue: &Arc<Queue>) -> Result<Self, Code> {
+    pub(crate) fn begin(lane: &Arc<Lane>, queue: &Arc<Queue>) -> Result<Self, Code> {
         queue.gpu.health()?;
         let mut scope = queue.scope.lock();
         let start = queue.record()?;
         queue.gpu.call(|driver| driver.begin_capture(queue.raw))?;
-        let lane = lane.arena.add_private_lane(queue);
+        let lane = lane.store.add_graph_lane(lane);
         *scope = Some(Scope { lane, start, touched: BTreeMap::new() });
         queue.has_scope.store(true, Relaxed);
         Ok(Self(Some(Arc::clone(queue))))
@@ -127,11 +126,11 @@ impl Recording {
     /// `is_here` holds. Memory in the graph that is not the heap's stays valid until it has run,
     /// and no other use of a buffer in it is being queued meanwhile.
     pub(crate) unsafe fn launch(&self) -> Result<(), Code> {
-        if self.queue.is_capturing()? {
+        if self.queue.capturer()? != Capturer::Nobody {
             return Err(Code::CAPTURING);
         }
         for (users, access) in &self.buffers {
-            users.order(&self.queue, *access, false)?;
+            users.order(&self.queue, *access, Ending::Unannounced)?;
         }
         // SAFETY: `self` keeps the graph and the heap's memory, and the caller the rest.
         self.queue.gpu.call(|driver| unsafe { driver.launch(self.graph, self.queue.raw) })
@@ -146,6 +145,6 @@ impl Drop for Recording {
         // SAFETY: nobody else has the graph.
         unsafe { self.queue.gpu.driver.destroy(self.graph) };
         self.lane.end_of_graph();
-        self.lane.arena.retry.wake_waiters();
+        self.lane.store.retry.wake_waiters();
     }
 }

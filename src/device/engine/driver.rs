@@ -4,8 +4,8 @@ use std::any::Any;
 use std::fmt;
 use std::ops::Range;
 
-/// The alignment that the driver promises, and so the one that every buffer has.
-pub(crate) const ALIGN: usize = 256;
+/// The alignment of `cuMemAlloc`, which textures need, and so the one that every buffer has.
+pub(crate) const ALIGN: usize = 512;
 
 /// A `CUresult` other than success, as a number: the bindings' enum differs between versions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,16 +19,22 @@ impl Code {
     pub(crate) const NO_DEVICE: Self = Self(100);
     pub(crate) const INVALID_CONTEXT: Self = Self(201);
     pub(crate) const NOT_READY: Self = Self(600);
+    pub(crate) const NOT_SUPPORTED: Self = Self(801);
     pub(crate) const CAPTURE_UNSUPPORTED: Self = Self(900);
     pub(crate) const CAPTURE_IMPLICIT: Self = Self(906);
     /// Not the driver's: the call would have disturbed a capture, and was not made.
     pub(crate) const CAPTURING: Self = Self(0x7fff_0000);
     /// Not the driver's: this process is a forked child.
     pub(crate) const FORKED: Self = Self(0x7fff_0001);
+    /// Not the driver's: a graph that the heap cannot see being launched uses the buffer.
+    pub(crate) const IN_FOREIGN_GRAPH: Self = Self(0x7fff_0002);
+    /// Not the driver's: it had no addresses left to reserve.
+    pub(crate) const NO_ADDRESSES: Self = Self(0x7fff_0003);
 
-    /// Whether the context is lost until the process restarts.
+    /// Whether the context is lost until the process restarts. 911, an error of an external
+    /// device, only sometimes means that, and then the driver repeats it by itself.
     pub(crate) fn is_sticky(self) -> bool {
-        matches!(self.0, 214 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
+        matches!(self.0, 214 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810)
     }
 }
 
@@ -95,7 +101,13 @@ impl RawStream {
     pub(crate) const LEGACY: Self = Self(1);
     /// A different stream on each thread.
     pub(crate) const PER_THREAD: Self = Self(2);
+    /// Not the driver's: all the streams of the context at once. It can only be fenced.
+    pub(crate) const EVERY: Self = Self(3);
 }
+
+/// Memory of the card that is reached only by mapping it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RawHandle(pub u64);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RawEvent(pub usize);
@@ -128,6 +140,8 @@ pub(crate) trait Driver: Any + Send + Sync {
 
     fn allocate(&self, memory: Memory, size: usize) -> Result<usize, Code>;
 
+    /// Waits for all the work on the device, on every stream.
+    ///
     /// # Safety
     ///
     /// `start` came from `allocate`, and nothing uses the memory, queued work included.
@@ -146,16 +160,26 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// The range is one whole reservation, with no page mapped.
     unsafe fn unreserve(&self, start: usize, size: usize) -> Result<(), Code>;
 
-    /// Backs a range with pages that can be unmapped singly: all of it, or on an error none.
+    /// `size` is whole pages.
+    fn create(&self, size: usize) -> Result<RawHandle, Code>;
+
+    /// The memory returns to the card once it is unmapped everywhere too.
     ///
     /// # Safety
     ///
-    /// The range is whole unmapped pages of a reservation.
-    unsafe fn map(&self, start: usize, size: usize) -> Result<(), Code>;
+    /// The handle came from `create`, and is not used again.
+    unsafe fn release(&self, handle: RawHandle) -> Result<(), Code>;
+
+    /// Makes all of a handle usable at `start`. It may be mapped elsewhere as well.
+    ///
+    /// # Safety
+    ///
+    /// The range is unmapped pages of a reservation, and has the size of the handle.
+    unsafe fn map(&self, start: usize, size: usize, handle: RawHandle) -> Result<(), Code>;
 
     /// # Safety
     ///
-    /// The range is whole mapped pages, and nothing uses them, queued work included.
+    /// The range is that of one `map`, and nothing uses those addresses, queued work included.
     unsafe fn unmap(&self, start: usize, size: usize) -> Result<(), Code>;
 
     fn new_stream(&self) -> Result<(RawStream, Box<dyn Keeper>), Code>;
@@ -165,11 +189,6 @@ pub(crate) trait Driver: Any + Send + Sync {
 
     /// Whether work on `stream` would be captured, or would break a capture.
     fn is_capturing(&self, stream: RawStream) -> Result<bool, Code>;
-
-    /// Like `is_capturing` in as few calls as can be, for the check on each allocation.
-    fn seems_capturing(&self, stream: RawStream) -> Result<bool, Code> {
-        self.is_capturing(stream)
-    }
 
     /// Marks the work that is on `stream` now.
     fn record(&self, stream: RawStream) -> Result<RawEvent, Code>;
@@ -198,6 +217,12 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn begin_capture(&self, stream: RawStream) -> Result<(), Code>;
 
     fn end_capture(&self, stream: RawStream) -> Result<RawGraph, Code>;
+
+    /// Drops `guest` once the graph that `stream` is being captured into can no longer run, or
+    /// never if the driver cannot say when that is. The drop must not call the driver.
+    fn attach_to_capture(&self, _stream: RawStream, guest: Box<dyn Send>) {
+        std::mem::forget(guest);
+    }
 
     /// # Safety
     ///

@@ -1,42 +1,23 @@
-//! One stream's cache: the shared layers, and the sizes that suit a GPU.
+//! One stream's share of a store: its caches, and the ledger of what it has handed out.
 
-use super::arena::Arena;
-use super::backend::{Backing, Device};
-use super::driver::ALIGN;
-use super::gate::Gate;
+use super::allocation::Grant;
+use super::backend::Backing;
+use super::cache::{Cache, GraphCache, MappedCache, PassThrough, Patience, SegmentCache, Span};
+use super::census::Account;
+use super::driver::Memory;
+use super::ledger::Ledger;
 use super::queue::Queue;
-use crate::layer::{Buffered, Pool};
-use crate::source::{AllocError, Block, Request, Source};
-use crate::sys::sync::AtomicUsize;
-use crate::sys::sync::Ordering::Relaxed;
-use std::ops::Range;
-use std::sync::{Arc, Weak};
+use super::shelf::{SETS, Shelf, Taken};
+use super::store::Store;
+use super::supply::Failures;
+use crate::source::AllocError;
+use crate::sys::Locked;
+use crate::sys::sync::AtomicBool;
+use crate::sys::sync::Ordering::{Acquire, Release};
+use std::sync::Arc;
 
-const MIB: usize = 1 << 20;
-/// Blocks up to this size have segments of their own, so that they cannot pin a large one.
-const LARGEST_SMALL: usize = MIB;
-const POOL_CAP: usize = 4 * MIB;
-/// Blocks of under half this size share a segment of this size.
-const SHARED_SEGMENT: usize = 20 * MIB;
-
-/// How many times its peak a lane may give back to avoid a new one.
-const CHURN_PER_PEAK: usize = 8;
-
-fn small_segment(_size: usize, _reserved: usize) -> usize {
-    2 * MIB
-}
-
-fn large_segment(size: usize, _reserved: usize) -> usize {
-    if size < SHARED_SEGMENT / 2 { SHARED_SEGMENT } else { size }
-}
-
-fn small_reservation(_size: usize, _reserved: usize) -> usize {
-    1024 * MIB
-}
-
-fn large_reservation(_size: usize, _reserved: usize) -> usize {
-    MIB.saturating_mul(256 * 1024)
-}
+/// Blocks up to this size have a cache of their own, so that they cannot pin large segments.
+const LARGEST_SMALL: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Tier {
@@ -45,182 +26,189 @@ pub(super) enum Tier {
 }
 
 impl Tier {
+    pub(super) const BOTH: [Self; 2] = [Self::Small, Self::Large];
+
     #[inline]
     pub(super) fn of(size: usize) -> Self {
         if size <= LARGEST_SMALL { Self::Small } else { Self::Large }
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "the large variant is the usual one")]
-enum Cache {
-    Tiers { small: Pool<Buffered<Gate>>, large: Buffered<Gate> },
-    None(Gate),
-}
-
+/// Aligned, so that its reference count shares no cache line with another lane's.
+#[repr(align(128))]
 pub(crate) struct Lane {
-    pub(crate) arena: &'static Arena,
-    /// `None` for pinned memory, whose free blocks no stream may still touch.
+    pub(crate) store: &'static Store,
+    /// `None` if no stream may still touch its free blocks, as with pinned memory.
     pub(crate) queue: Option<Arc<Queue>>,
-    /// It serves one capture, and no later request.
-    pub(super) is_private: bool,
-    cache: Cache,
-    /// Bytes given back so far to avoid a new peak.
-    // ORDERING: Relaxed throughout. Only a figure.
-    churn: AtomicUsize,
+    /// For a lane that serves one capture and no later request, the lane of its stream.
+    pub(super) parent: Option<Arc<Lane>>,
+    /// A graph's lane uses its parent's.
+    pub(super) account: &'static Account,
+    caches: [Box<dyn Cache>; 2],
+    /// Locked while blocks are off the shelf, so that a request does not fail for want of them.
+    clearing: Locked<()>,
+    /// A graph refers to the lane's memory, free blocks included.
+    in_graph: AtomicBool,
 }
 
 impl Lane {
-    pub(super) fn new(
-        arena: &'static Arena,
-        queue: Option<Arc<Queue>>,
-        is_private: bool,
-    ) -> Arc<Self> {
-        Arc::new_cyclic(|lane: &Weak<Self>| {
-            let gate = || Gate::new(arena.limited(), lane.clone(), queue.clone(), is_private);
-            let tier = |segment: fn(usize, usize) -> usize, reservation| {
-                let maps = arena.limited().paging().is_some();
-                Buffered::new(gate(), ALIGN).with_segment_size(if maps {
-                    reservation
-                } else {
-                    segment
-                })
-            };
-            let cache = match arena.backing {
-                Backing::PassThrough => Cache::None(gate()),
-                _ => Cache::Tiers {
-                    small: Pool::new(tier(small_segment, small_reservation), "device", POOL_CAP)
-                        .with_largest_block(LARGEST_SMALL),
-                    large: tier(large_segment, large_reservation),
-                },
-            };
-            Self { arena, queue, is_private, cache, churn: AtomicUsize::new(0) }
+    pub(super) fn new(store: &'static Store, queue: Option<Arc<Queue>>) -> Arc<Self> {
+        let maps = store.backing == Backing::Mapped && store.memory == Memory::Card;
+        let caches = Tier::BOTH.map(|tier| -> Box<dyn Cache> {
+            match store.gpu.driver.page_size().filter(|_| maps) {
+                Some(page) => Box::new(MappedCache::new(page)),
+                None if store.backing == Backing::PassThrough => Box::new(PassThrough::new()),
+                None => Box::new(SegmentCache::new(tier)),
+            }
+        });
+        let account = store.supply().census.open_account();
+        let (clearing, in_graph) = (Locked::new(()), AtomicBool::new(false));
+        Arc::new(Self { store, queue, parent: None, account, caches, clearing, in_graph })
+    }
+
+    pub(super) fn for_graph(parent: &Arc<Self>) -> Arc<Self> {
+        let caches = Tier::BOTH.map(|_| -> Box<dyn Cache> {
+            match parent.store.backing {
+                Backing::PassThrough => Box::new(PassThrough::new()),
+                _ => Box::new(GraphCache::new(Arc::clone(parent))),
+            }
+        });
+        Arc::new(Self {
+            store: parent.store,
+            queue: parent.queue.clone(),
+            parent: Some(Arc::clone(parent)),
+            account: parent.account,
+            caches,
+            clearing: Locked::new(()),
+            in_graph: AtomicBool::new(true),
         })
     }
 
-    /// Serves a request without the driver.
     #[inline]
-    pub(super) fn take_cached(&self, tier: Tier, size: usize) -> Option<Block<Device>> {
-        let Cache::Tiers { small, large } = &self.cache else { return None };
-        match tier {
-            Tier::Small => small
-                .take_cached(size)
-                .or_else(|| small.inner().take_cached(small.granted_size(size)?, usize::MAX)),
-            Tier::Large => large.take_cached(size, self.largest_to_split(size)),
-        }
+    pub(crate) fn ledger(&self) -> &'static Ledger {
+        &self.account.ledger
     }
 
-    /// On a card that is nearly full, a small block must not pin a large idle segment.
+    /// Whether it was made for a graph, which may be gone by now.
     #[inline]
-    fn largest_to_split(&self, size: usize) -> usize {
-        match self.arena.is_tight() && !self.is_private {
-            true => size.saturating_mul(2).max(SHARED_SEGMENT),
-            false => usize::MAX,
-        }
+    pub(crate) fn is_private(&self) -> bool {
+        self.parent.is_some()
     }
 
-    pub(super) fn allocate(&self, tier: Tier, size: usize) -> Result<Block<Device>, AllocError> {
-        match (&self.cache, tier) {
-            (Cache::Tiers { small, .. }, Tier::Small) => small.allocate(Request::new(size)),
-            (Cache::Tiers { large, .. }, Tier::Large) => {
-                large.give_back_loose_fits(size, self.largest_to_split(size));
-                large.allocate(Request::new(size))
-            }
-            (Cache::None(gate), _) => gate.allocate(Request::new(size)),
-        }
+    /// The lane that serves its stream outside captures.
+    pub(super) fn of_stream(&self) -> &Self {
+        self.parent.as_deref().unwrap_or(self)
     }
 
+    /// Whether dropped blocks may stay on the ledger's shelf.
     #[inline]
-    pub(crate) fn granted_size(&self, size: usize) -> Option<usize> {
-        match (&self.cache, Tier::of(size)) {
-            (Cache::Tiers { small, .. }, Tier::Small) => small.granted_size(size),
-            (Cache::Tiers { large, .. }, Tier::Large) => large.granted_size(size),
-            (Cache::None(gate), _) => gate.granted_size(size),
-        }
+    pub(super) fn has_shelf(&self) -> bool {
+        !self.is_private() && self.store.backing != Backing::PassThrough
     }
 
-    /// Whether `release` would call the driver.
-    #[inline]
-    pub(super) fn passes_through(&self) -> bool {
-        matches!(self.cache, Cache::None(_))
+    fn cache(&self, tier: Tier) -> &dyn Cache {
+        &*self.caches[tier as usize]
+    }
+
+    /// Serves a request for a granted size without the driver.
+    pub(super) fn take(&self, tier: Tier, size: usize, is_tight: bool) -> Option<Span> {
+        self.cache(tier).take(size, is_tight)
+    }
+
+    /// Serves a request for a granted size from its tier, without waiting for the GPU.
+    pub(super) fn allocate(&self, size: usize, failures: &Failures) -> Result<Span, AllocError> {
+        let cache = self.cache(Tier::of(size));
+        let cached = cache.take(size, self.store.is_tight_with(0));
+        cached.map_or_else(|| cache.grow(self, size, failures), Ok)
     }
 
     /// # Safety
     ///
     /// The block is a live one from this tier. Only work on the lane's stream may still touch it.
-    #[inline]
-    pub(super) unsafe fn release(&self, tier: Tier, block: Block<Device>) {
-        // SAFETY: the block goes back to the source that granted it.
-        unsafe {
-            match (&self.cache, tier) {
-                (Cache::Tiers { small, .. }, Tier::Small) => small.release(block),
-                (Cache::Tiers { large, .. }, Tier::Large) => large.release(block),
-                (Cache::None(gate), _) => gate.release(block),
+    pub(super) unsafe fn release(&self, tier: Tier, block: Span) {
+        // SAFETY: the block goes back to the cache that granted it.
+        unsafe { self.cache(tier).release(block) };
+    }
+
+    pub(super) fn clear_shelf(&self) {
+        self.take_off_shelf(Shelf::take_any);
+    }
+
+    pub(super) fn take_off_shelf(&self, take: fn(&mut Shelf) -> Taken) {
+        let _alone = self.of_stream().clearing.lock();
+        for _ in 0..SETS {
+            let taken = self.ledger().take_from_shelf(take);
+            // SAFETY: only a block with no use on another stream is put on the shelf.
+            let release = |grant: Grant| unsafe { grant.release() };
+            if taken.into_iter().flatten().map(release).count() == 0 {
+                return;
             }
         }
     }
 
-    /// Gives idle memory back rather than let the heap pass its earlier peak. A lane that keeps
-    /// needing what it gave back grows after all, so a steady workload stops calling the driver.
-    pub(super) fn before_growth(&self, bytes: usize) {
-        let Cache::Tiers { large, .. } = &self.cache else { return };
-        let limited = self.arena.limited();
-        let excess = limited.held().saturating_add(bytes).saturating_sub(limited.peak());
-        // Mapped ranges merge and grow in place, so holes punched in them would only be refilled.
-        if excess == 0 || self.is_private || limited.paging().is_some() {
-            return;
-        }
-        let churn = self.churn.load(Relaxed);
-        let given =
-            if churn / CHURN_PER_PEAK < limited.peak() { large.give_back(excess) } else { 0 };
-        self.churn.store(churn.saturating_add(given), Relaxed);
-    }
-
-    fn gates(&self) -> impl Iterator<Item = &Gate> {
-        let (first, second) = match &self.cache {
-            Cache::Tiers { small, large } => (small.inner().inner(), Some(large.inner())),
-            Cache::None(gate) => (gate, None),
-        };
-        std::iter::once(first).chain(second)
-    }
-
-    pub(crate) fn held(&self) -> usize {
-        self.gates().map(Gate::held).sum()
-    }
-
     /// Whether a graph refers to this lane's memory, free blocks included.
     pub(crate) fn serves_graph(&self) -> bool {
-        self.gates().any(Gate::is_shut)
+        // ORDERING: Acquire pairs with the Release in `end_of_graph`, so that whatever reuses the
+        // memory follows the graph's last launch. Model: `device::end_of_a_graph_against_trim`.
+        self.in_graph.load(Acquire)
     }
 
     pub(super) fn end_of_graph(&self) {
-        self.gates().for_each(Gate::open);
+        // ORDERING: Release pairs with the Acquire in `serves_graph`, which names the model.
+        self.in_graph.store(false, Release);
     }
 
-    /// Waits for the stream if there is something to give back. Returns the bytes given back.
-    pub(super) fn trim(&self) -> usize {
-        let before = self.held();
-        // Emptying the cache of a stream that is being captured would free nothing.
-        if before == 0 || self.serves_graph() || self.cannot_be_fenced() {
-            return 0;
+    /// Whether the work that is queued on the stream now has run. With full patience it waits.
+    pub(super) fn has_run_its_work(&self, patience: Patience) -> bool {
+        self.queue.as_ref().is_none_or(|queue| match patience {
+            Patience::Full => queue.drain().is_ok(),
+            _ => queue.is_idle(),
+        })
+    }
+
+    /// Like `has_run_its_work`, for a call that will wait for every other stream too.
+    pub(super) fn may_call_free(&self, patience: Patience) -> bool {
+        self.has_run_its_work(patience) && (patience == Patience::Full || self.store.seems_idle())
+    }
+
+    /// Returns the bytes that reached the driver. The caller has locked the store's `releasing`.
+    pub(super) fn give_back(&self, patience: Patience) -> usize {
+        match self.serves_graph() {
+            true => 0,
+            false => self.caches.iter().map(|cache| cache.give_back(self, patience)).sum(),
         }
-        match &self.cache {
-            Cache::Tiers { small, large } => small.trim() + large.trim(),
-            Cache::None(gate) => gate.trim(),
-        };
-        before.saturating_sub(self.held())
     }
 
-    pub(super) fn cannot_be_fenced(&self) -> bool {
-        self.queue.as_ref().is_some_and(|queue| queue.fence().is_err())
+    /// Moves idle segments to `heir`, which costs no driver call that could wait.
+    pub(super) fn bequeath(&self, heir: &Self) {
+        for tier in Tier::BOTH {
+            if let [Some(from), Some(to)] = [self, heir].map(|it| it.cache(tier).as_segments()) {
+                from.bequeath(self, to);
+            }
+        }
     }
 
-    /// The stretches of memory that the lane holds: segments, or runs of mapped pages.
-    pub(crate) fn segments(&self) -> Vec<Range<usize>> {
+    pub(super) fn tidy(&self) {
+        self.caches.iter().for_each(|cache| cache.tidy(self));
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.caches.iter().all(|cache| cache.is_empty())
+    }
+
+    /// The stretches of memory that the lane has: segments, or runs of mapped handles. A graph's
+    /// lie within its parent's.
+    pub(crate) fn segments(&self) -> Vec<Span> {
         let mut segments = Vec::new();
-        if let Cache::Tiers { small, large } = &self.cache {
-            small.inner().for_each_held(|run| segments.push(run));
-            large.for_each_held(|run| segments.push(run));
-        }
+        self.caches.iter().for_each(|cache| cache.list(&mut segments));
         segments
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        if !self.is_private() {
+            self.store.supply().census.close_account(self.account);
+        }
     }
 }

@@ -1,12 +1,11 @@
-//! Who has which block, and the counts that follow from it.
+//! Who has which block of one stream, and the counts that follow from it.
 //!
 //! Nothing allocates under its lock: that could wait at the host's limit for a listener that is
 //! about to drop a buffer.
 
 use super::allocation::Grant;
-use super::lane::Lane;
+use super::copy_out;
 use super::shelf::{Shelf, Taken};
-use crate::stats::Stats;
 use crate::sys::Locked;
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicU64, AtomicUsize};
@@ -60,7 +59,6 @@ pub(crate) struct Ledger {
     // that reading them needs none.
     allocs: AtomicU64,
     in_use: AtomicUsize,
-    max_in_use: AtomicUsize,
     max_size: AtomicUsize,
 }
 
@@ -70,7 +68,6 @@ impl Ledger {
             slots: Locked::new(Slots::default()),
             allocs: AtomicU64::new(0),
             in_use: AtomicUsize::new(0),
-            max_in_use: AtomicUsize::new(0),
             max_size: AtomicUsize::new(0),
         }
     }
@@ -97,16 +94,10 @@ impl Ledger {
 
     /// Hands out a block of `size` bytes from the shelf.
     #[inline]
-    pub(super) fn reissue(
-        &self,
-        lane: &Arc<Lane>,
-        size: usize,
-        requested: usize,
-        site: &'static Location<'static>,
-    ) -> Option<Grant> {
+    pub(super) fn reissue(&self, size: usize, requested: usize, holder: &Holder) -> Option<Grant> {
         let slots = &mut *self.slots.lock();
-        let mut grant = slots.has_room().then(|| slots.shelf.take(lane, size))??;
-        let (start, holder) = (grant.block.addr.get(), Holder::Site(site));
+        let mut grant = slots.has_room().then(|| slots.shelf.take(size))??;
+        let (start, holder) = (grant.block.start, holder.clone());
         grant.slot = self.add_to(slots, Entry { start, size, requested, holder });
         Some(grant)
     }
@@ -114,11 +105,9 @@ impl Ledger {
     #[inline(always)]
     fn add_to(&self, slots: &mut Slots, entry: Entry) -> usize {
         slots.shelf.note_grant(entry.start, entry.size);
-        let in_use = self.in_use() + entry.size;
-        self.in_use.store(in_use, Relaxed);
+        self.in_use.store(self.in_use() + entry.size, Relaxed);
         self.allocs.store(self.allocs() + 1, Relaxed);
-        self.max_in_use.store(self.max_in_use.load(Relaxed).max(in_use), Relaxed);
-        self.max_size.store(self.max_size.load(Relaxed).max(entry.size), Relaxed);
+        self.max_size.store(self.max_size().max(entry.size), Relaxed);
         let slot = slots.vacant.pop().unwrap_or_else(|| {
             slots.entries.push(None);
             slots.entries.len() - 1
@@ -168,30 +157,28 @@ impl Ledger {
         self.allocs.load(Relaxed)
     }
 
-    /// The blocks in use, in order of address.
-    pub(crate) fn entries(&self) -> Vec<Entry> {
-        let room = self.slots.lock().entries.len();
-        let mut entries = Vec::with_capacity(room);
-        entries.extend(self.slots.lock().entries.iter().flatten().take(room).cloned());
-        entries.sort_unstable_by_key(|entry| entry.start);
+    /// The blocks in use.
+    pub(super) fn entries(&self) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        let copy =
+            |slots: &Slots, out: &mut Vec<_>| out.extend(slots.entries.iter().flatten().cloned());
+        copy_out(&self.slots, &mut entries, |slots| slots.entries.len(), copy);
         entries
     }
 
-    /// The fields that the ledger knows.
-    pub(super) fn stats(&self) -> Stats {
-        Stats {
-            num_allocs: self.allocs(),
-            bytes_in_use: self.in_use(),
-            max_bytes_in_use: self.max_in_use.load(Relaxed),
-            max_alloc_size: self.max_size.load(Relaxed),
-            ..Stats::default()
-        }
+    #[inline]
+    pub(super) fn max_size(&self) -> usize {
+        self.max_size.load(Relaxed)
+    }
+
+    /// How many blocks are on the shelf. Each keeps its lane alive.
+    pub(super) fn shelved(&self) -> usize {
+        self.slots.lock().shelf.len()
     }
 
     pub(super) fn reset(&self) {
         let _slots = self.slots.lock();
         self.allocs.store(0, Relaxed);
-        self.max_in_use.store(self.in_use(), Relaxed);
         self.max_size.store(0, Relaxed);
     }
 }

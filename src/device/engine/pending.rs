@@ -9,7 +9,7 @@ use std::mem;
 
 pub(super) struct Pending {
     blocks: Locked<Vec<(Grant, Vec<Use>)>>,
-    /// Held while blocks are off the list, so that a request does not fail for want of them.
+    /// Locked while blocks are off the list, so that a request does not fail for want of them.
     collecting: Locked<()>,
     // ORDERING: Relaxed throughout. A waiter sees it through the fences in `Retry`.
     bytes: AtomicUsize,
@@ -27,7 +27,7 @@ impl Pending {
 
     pub(super) fn add(&self, grant: Grant, uses: Vec<Use>) {
         let mut blocks = self.blocks.lock();
-        self.bytes.fetch_add(grant.block.size, Relaxed);
+        self.bytes.fetch_add(grant.block.len(), Relaxed);
         blocks.push((grant, uses));
     }
 
@@ -43,15 +43,15 @@ impl Pending {
         }
         let mut blocks = mem::take(&mut *self.blocks.lock());
         let mut poll = Poll::new(wait);
-        blocks.retain_mut(|(grant, uses)| {
+        let is_over = |(_, uses): &mut (Grant, Vec<Use>)| {
             uses.retain_mut(|used| !poll.is_over(used));
-            if uses.is_empty() {
-                // SAFETY: the grant is dropped next, and every other stream's work on it has run.
-                unsafe { grant.lane.release(grant.tier, grant.block) };
-                self.bytes.fetch_sub(grant.block.size, Relaxed);
-            }
-            !uses.is_empty()
-        });
+            uses.is_empty()
+        };
+        for (grant, _) in blocks.extract_if(.., is_over) {
+            self.bytes.fetch_sub(grant.block.len(), Relaxed);
+            // SAFETY: every other stream's work on the block has run.
+            unsafe { grant.release() };
+        }
         // The oldest stay first, as they will be the first to finish.
         self.blocks.lock().splice(..0, blocks);
     }

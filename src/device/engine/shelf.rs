@@ -1,16 +1,15 @@
-//! The blocks that were dropped last, kept whole for a request of the same lane and size.
+//! The blocks that were dropped last, kept whole for a request of the same size.
 //!
 //! It is to a device what a thread's bins are to the host: a warm request takes the ledger's lock
-//! and nothing else. It is emptied into the layers before the heap grows, waits or trims.
+//! and nothing else. It is emptied into the caches before its lane grows, and before a trim.
 //!
 //! A large block that stays unmerged changes where later ones land, which costs a model up to a
 //! fifth more memory. So only a *temporary* is kept: one that was dropped before any other large
 //! block came or went, and that the best fit would put in the same place again.
 
 use super::allocation::Grant;
-use super::lane::{Lane, Tier};
+use super::lane::Tier;
 use std::mem;
-use std::sync::Arc;
 
 const SET_BITS: u32 = 6;
 const LARGE_SET: usize = 1 << SET_BITS;
@@ -45,6 +44,10 @@ impl Shelf {
         &mut self.sets[if Tier::of(size) == Tier::Small { hash as usize } else { LARGE_SET }]
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.sets.iter().flatten().flatten().count()
+    }
+
     /// Call for every block that is handed out.
     #[inline]
     pub(super) fn note_grant(&mut self, start: usize, size: usize) {
@@ -54,25 +57,25 @@ impl Shelf {
     }
 
     #[inline]
-    pub(super) fn take(&mut self, lane: &Arc<Lane>, size: usize) -> Option<Grant> {
+    pub(super) fn take(&mut self, size: usize) -> Option<Grant> {
         if Tier::of(size) == Tier::Large && (self.streak == 0 || self.candidate.is_some()) {
             return None;
         }
-        let fits = |grant: &mut Grant| grant.block.size == size && Arc::ptr_eq(&grant.lane, lane);
+        let fits = |grant: &mut Grant| grant.block.len() == size;
         self.set_for(size).iter_mut().find_map(|way| way.take_if(fits))
     }
 
     /// Returns the block that is not kept: this one, or one that had to make room.
     #[inline]
     pub(super) fn put(&mut self, grant: Grant) -> Option<Grant> {
-        if Tier::of(grant.block.size) == Tier::Large {
-            if self.candidate.take() != Some(grant.block.addr.get()) {
+        if Tier::of(grant.block.len()) == Tier::Large {
+            if self.candidate.take() != Some(grant.block.start) {
                 self.streak = 0;
                 return Some(grant);
             }
             self.streak = self.streak.saturating_add(1);
         }
-        self.set_for(grant.block.size).iter_mut().try_fold(grant, |newer, way| way.replace(newer))
+        self.set_for(grant.block.len()).iter_mut().try_fold(grant, |newer, way| way.replace(newer))
     }
 
     /// The blocks that have to merge before a large one is placed.

@@ -12,7 +12,27 @@ use super::gpu::Fence;
 use super::queue::Queue;
 use crate::sys::Locked;
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+
+/// How the heap learns that a piece of work has been queued.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    /// It does not: other code queues it.
+    Unannounced,
+    /// The caller calls `mark_end`.
+    Announced,
+    /// The caller waits for the work before its borrow of the buffer ends.
+    Awaited,
+}
+
+/// A use by a graph that other code has captured, and launches on `queue` when it likes.
+struct GraphUse {
+    /// The driver keeps it alive while the graph can run.
+    graph: Weak<()>,
+    /// Weak, since the driver's thread that ends the graph must not destroy a stream.
+    queue: Weak<Queue>,
+    access: Access,
+}
 
 pub(super) struct Use {
     queue: Arc<Queue>,
@@ -83,6 +103,7 @@ struct State {
     /// Its stream may have read the block too.
     writer: Option<Use>,
     readers: Vec<Use>,
+    graphs: Vec<GraphUse>,
     /// The block, once the buffer is gone and only graphs refer to it.
     grant: Option<Grant>,
 }
@@ -95,6 +116,14 @@ impl State {
     fn conflicts(&self, access: Access) -> impl Iterator<Item = &Use> {
         self.writer.iter().chain(self.readers.iter().filter(move |_| access == Access::Write))
     }
+
+    /// The streams, other than `queue`, on which a graph may at any time run conflicting work.
+    fn graph_conflicts(&mut self, queue: Option<&Arc<Queue>>, access: Access) -> Vec<Arc<Queue>> {
+        self.graphs.retain(|used| used.graph.strong_count() != 0);
+        let conflicts = |used: &&GraphUse| used.access == Access::Write || access == Access::Write;
+        let queues = self.graphs.iter().filter(conflicts).filter_map(|used| used.queue.upgrade());
+        queues.filter(|other| queue.is_none_or(|queue| !Arc::ptr_eq(queue, other))).collect()
+    }
 }
 
 pub(super) struct Users(Locked<State>);
@@ -106,28 +135,29 @@ impl Users {
         Self(Locked::new(State { writer, ..State::default() }))
     }
 
-    /// Makes the next work on `queue` follow the earlier work that it conflicts with. If
-    /// `announced`, the caller calls `mark_end` once it has queued that work.
+    /// Makes the next work on `queue` follow the earlier work that it conflicts with.
     pub(super) fn order(
         &self,
         queue: &Arc<Queue>,
         access: Access,
-        announced: bool,
+        ending: Ending,
     ) -> Result<(), Code> {
-        let state = &mut *self.0.lock();
+        let (state, announced) = (&mut *self.0.lock(), ending == Ending::Announced);
+        for other in state.graph_conflicts(Some(queue), access) {
+            // Earlier launches can be waited for. A later one would not wait for this work.
+            if ending != Ending::Awaited {
+                return Err(Code::IN_FOREIGN_GRAPH);
+            }
+            queue.wait(&*other.fence()?)?;
+        }
         if access == Access::Read
             && let Some(used) = state.use_on(queue)
         {
             (used.end, used.unannounced) = (None, used.unannounced || !announced);
             return Ok(());
         }
-        let mut others = state.conflicts(access).filter(|used| !used.is_on(queue)).peekable();
-        // Under somebody else's capture nothing is queued now, and a wait would break it.
-        if others.peek().is_some() && queue.is_capturing()? {
-            return Ok(());
-        }
-        others.try_for_each(|used| queue.wait(&*used.fence()?))?;
-        drop(others);
+        (state.conflicts(access).filter(|used| !used.is_on(queue)))
+            .try_for_each(|used| queue.wait(&*used.fence()?))?;
         let used = Use { queue: Arc::clone(queue), end: None, unannounced: !announced };
         match access {
             Access::Read => state.readers.push(used),
@@ -137,6 +167,38 @@ impl Users {
             }
         }
         Ok(())
+    }
+
+    /// Lets somebody else's capture of `queue` use the block, which then lasts as long as the graph.
+    pub(super) fn join_foreign_graph(
+        self: &Arc<Self>,
+        queue: &Arc<Queue>,
+        access: Access,
+    ) -> Result<(), Code> {
+        let mut state = self.0.lock();
+        if !state.graph_conflicts(Some(queue), access).is_empty() {
+            return Err(Code::IN_FOREIGN_GRAPH);
+        }
+        // A stream that is being captured cannot wait for another, so the host does.
+        (state.conflicts(access).filter(|used| !used.is_on(queue)))
+            .try_for_each(|used| used.fence()?.synchronize())?;
+        let graph = Arc::new(());
+        let used = GraphUse { graph: Arc::downgrade(&graph), queue: Arc::downgrade(queue), access };
+        state.graphs.push(used);
+        drop(state);
+        queue.gpu.driver.attach_to_capture(queue.raw, Box::new((graph, Arc::clone(self))));
+        Ok(())
+    }
+
+    /// Makes later writes, and the block's reuse, follow the work on `queue`.
+    pub(super) fn add_reader(&self, queue: &Arc<Queue>) {
+        let state = &mut *self.0.lock();
+        match state.use_on(queue) {
+            Some(used) => (used.end, used.unannounced) = (None, true),
+            None => {
+                state.readers.push(Use { queue: Arc::clone(queue), end: None, unannounced: true })
+            }
+        }
     }
 
     /// Fences the use on `queue` now, so that nobody need wait for that stream's later work.
@@ -149,6 +211,7 @@ impl Users {
     /// Blocks until the work that conflicts with `access` has run.
     pub(super) fn settle(&self, access: Access) -> Result<(), Code> {
         let state = &mut *self.0.lock();
+        state.graph_conflicts(None, access).iter().try_for_each(|queue| queue.drain())?;
         state.conflicts(access).try_for_each(|used| used.fence()?.synchronize())?;
         // Another thread may be about to queue a read on the writer's stream.
         state.readers.extend(state.writer.take());
@@ -166,12 +229,12 @@ impl Users {
 
 impl Drop for Users {
     fn drop(&mut self) {
-        let State { writer, readers: mut uses, grant } = mem::take(&mut *self.0.lock());
+        let State { writer, readers: mut uses, grant, .. } = mem::take(&mut *self.0.lock());
         let Some(grant) = grant else { return };
         uses.extend(writer);
         if let Some(home) = &grant.lane.queue {
             uses.retain(|used| !used.is_on(home));
         }
-        grant.lane.arena.free(grant, uses);
+        grant.lane.store.free(grant, uses);
     }
 }

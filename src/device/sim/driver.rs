@@ -1,17 +1,30 @@
 //! The driver of the simulated card.
 
 use super::card::{Card, PAGE, Work};
+use super::costs;
 use crate::device::engine::driver::{
-    ALIGN, Access, Code, Driver, Keeper, Memory, RawEvent, RawGraph, RawStream, Transfer,
+    ALIGN, Access, Code, Driver, Keeper, Memory, RawEvent, RawGraph, RawHandle, RawStream, Transfer,
 };
+use crossbeam_utils::CachePadded;
 use std::alloc::{self, Layout};
 use std::ops::Range;
 use std::ptr;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
+const COUNTERS: usize = 16;
+
+/// The check for a capture is on the heap's warm path, so like the driver's it takes no lock that
+/// streams share. The atomics are there for that.
+// ORDERING: Relaxed throughout. No memory is reached through any of them.
 pub(crate) struct SimDriver {
     capacity: usize,
-    card: Mutex<Card>,
+    card: CachePadded<Mutex<Card>>,
+    calls: [CachePadded<AtomicUsize>; COUNTERS],
+    /// The error of every call, or zero.
+    fault: AtomicU32,
+    captures: AtomicUsize,
 }
 
 /// A simulated stream's handle is never reissued, and only the heap has it.
@@ -25,23 +38,39 @@ impl Keeper for SimStream {
 
 impl SimDriver {
     pub(crate) fn new(capacity: usize) -> Self {
-        Self { capacity, card: Mutex::default() }
+        let (card, calls, fault, captures) = Default::default();
+        Self { capacity, card, calls, fault, captures }
     }
 
     pub(crate) fn card(&self) -> MutexGuard<'_, Card> {
         self.card.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Starts a driver call.
-    fn call(&self) -> Result<MutexGuard<'_, Card>, Code> {
-        let mut card = self.card();
-        card.driver_calls += 1;
-        card.fault.map_or(Ok(card), Err)
+    pub(crate) fn calls(&self) -> u64 {
+        self.calls.iter().map(|calls| calls.load(Relaxed) as u64).sum()
     }
 
-    fn call_with_room(&self, size: usize) -> Result<MutexGuard<'_, Card>, Code> {
-        let card = self.call()?;
-        if size > card.free_bytes(self.capacity) { Err(Code::OUT_OF_MEMORY) } else { Ok(card) }
+    pub(crate) fn set_fault(&self, code: u32) {
+        self.fault.store(code, Relaxed);
+    }
+
+    fn count_call(&self, stream: RawStream) -> Result<(), Code> {
+        self.calls[stream.0 % COUNTERS].fetch_add(1, Relaxed);
+        match self.fault.load(Relaxed) {
+            0 => Ok(()),
+            code => Err(Code(code)),
+        }
+    }
+
+    /// Starts a driver call.
+    fn call(&self) -> Result<MutexGuard<'_, Card>, Code> {
+        self.count_call(RawStream(0)).map(|()| self.card())
+    }
+
+    fn call_costing(&self, time: Duration) -> Result<MutexGuard<'_, Card>, Code> {
+        let mut card = self.call()?;
+        card.driver_time += time;
+        Ok(card)
     }
 }
 
@@ -59,12 +88,15 @@ impl Driver for SimDriver {
     }
 
     fn allocate(&self, memory: Memory, size: usize) -> Result<usize, Code> {
-        let mut card = self.call_with_room(if memory == Memory::Card { size } else { 0 })?;
+        let mut card = self.call()?;
         let start = match memory {
+            Memory::Card if size > card.free_bytes(self.capacity) => {
+                card.driver_time += costs::FAILED_ALLOCATE;
+                return Err(Code::OUT_OF_MEMORY);
+            }
             Memory::Card => {
-                let start = card.new_addresses(size)?;
-                card.back(start..start + size, 1);
-                start
+                card.driver_time += costs::allocate(size);
+                card.allocate(size)?
             }
             // SAFETY: the layout's size is not zero.
             Memory::Pinned => match unsafe { alloc::alloc(pinned_layout(size)?) } {
@@ -80,7 +112,7 @@ impl Driver for SimDriver {
         let mut card = self.call()?;
         let size = card.sizes.remove(&start).ok_or(Code::INVALID_VALUE)?;
         match memory {
-            Memory::Card => card.unback(start..start + size),
+            Memory::Card => card.free(start..start + size),
             Memory::Pinned => {
                 card.check_idle(start..start + size);
                 let start = ptr::with_exposed_provenance_mut(start);
@@ -88,6 +120,9 @@ impl Driver for SimDriver {
                 unsafe { alloc::dealloc(start, pinned_layout(size)?) };
             }
         }
+        // After the check above, since the driver does not promise this wait.
+        let end = card.order.end();
+        card.wait_until(&end);
         Ok(())
     }
 
@@ -96,22 +131,32 @@ impl Driver for SimDriver {
     }
 
     fn reserve(&self, size: usize) -> Result<usize, Code> {
-        self.call()?.new_addresses(size)
+        self.call()?.layout.reserve(size)
     }
 
     unsafe fn unreserve(&self, start: usize, size: usize) -> Result<(), Code> {
-        let mapped = self.call()?.is_backed_anywhere(start..start + size);
-        if mapped { Err(Code::INVALID_VALUE) } else { Ok(()) }
+        self.call()?.unreserve(start..start + size)
     }
 
-    unsafe fn map(&self, start: usize, size: usize) -> Result<(), Code> {
-        self.call_with_room(size)?.back(start..start + size, size / PAGE);
-        Ok(())
+    fn create(&self, size: usize) -> Result<RawHandle, Code> {
+        let mut card = self.call_costing(costs::CREATE)?;
+        if size > card.free_bytes(self.capacity) {
+            Err(Code::OUT_OF_MEMORY)
+        } else {
+            card.create(size)
+        }
+    }
+
+    unsafe fn release(&self, handle: RawHandle) -> Result<(), Code> {
+        self.call_costing(costs::RELEASE)?.release(handle)
+    }
+
+    unsafe fn map(&self, start: usize, size: usize, handle: RawHandle) -> Result<(), Code> {
+        self.call_costing(costs::MAP)?.map(start..start + size, handle)
     }
 
     unsafe fn unmap(&self, start: usize, size: usize) -> Result<(), Code> {
-        self.call()?.unback(start..start + size);
-        Ok(())
+        self.call_costing(costs::UNMAP)?.unmap(start..start + size)
     }
 
     fn new_stream(&self) -> Result<(RawStream, Box<dyn Keeper>), Code> {
@@ -123,11 +168,15 @@ impl Driver for SimDriver {
     }
 
     fn is_capturing(&self, stream: RawStream) -> Result<bool, Code> {
-        Ok(self.call()?.captures.contains_key(&stream.0))
+        self.count_call(stream)?;
+        Ok(self.captures.load(Relaxed) != 0 && self.card().captures.contains_key(&stream.0))
     }
 
     fn record(&self, stream: RawStream) -> Result<RawEvent, Code> {
         let mut card = self.call()?;
+        if card.destroyed.contains(&stream.0) {
+            card.flag(format!("stream {} fenced after it was destroyed", stream.0));
+        }
         let (event, now) = (card.new_handle(), card.order.now(stream.0));
         card.events.insert(event, now);
         Ok(RawEvent(event))
@@ -150,13 +199,13 @@ impl Driver for SimDriver {
 
     fn synchronize(&self, event: RawEvent) -> Result<(), Code> {
         let card = &mut *self.call()?;
-        card.order.complete(card.events.get(&event.0).ok_or(Code::INVALID_VALUE)?);
+        card.wait_until(&card.events.get(&event.0).ok_or(Code::INVALID_VALUE)?.clone());
         Ok(())
     }
 
     fn drain(&self, stream: RawStream) -> Result<(), Code> {
-        let order = &mut self.call()?.order;
-        order.complete(&order.now(stream.0));
+        let card = &mut *self.call()?;
+        card.wait_until(&card.order.now(stream.0));
         Ok(())
     }
 
@@ -177,12 +226,14 @@ impl Driver for SimDriver {
             return Err(Code::CAPTURE_UNSUPPORTED);
         }
         card.captures.insert(stream.0, Vec::new());
+        self.captures.fetch_add(1, Relaxed);
         Ok(())
     }
 
     fn end_capture(&self, stream: RawStream) -> Result<RawGraph, Code> {
         let mut card = self.call()?;
         let work = card.captures.remove(&stream.0).ok_or(Code::INVALID_VALUE)?;
+        self.captures.fetch_sub(1, Relaxed);
         let graph = card.new_handle();
         card.graphs.insert(graph, work);
         Ok(RawGraph(graph))

@@ -2,7 +2,9 @@
 
 mod card;
 mod contents;
+mod costs;
 mod driver;
+mod memory;
 mod order;
 mod ranges;
 

@@ -29,7 +29,7 @@ impl Clock {
 }
 
 #[derive(Default)]
-struct Timeline {
+struct History {
     clock: Clock,
     /// The tick of this stream's latest read, and latest write, of each range.
     reads: Ranges<u64>,
@@ -38,7 +38,7 @@ struct Timeline {
 
 #[derive(Default)]
 pub(super) struct Order {
-    streams: BTreeMap<StreamId, Timeline>,
+    streams: BTreeMap<StreamId, History>,
     /// What the host knows to be complete.
     host: Clock,
 }
@@ -60,10 +60,11 @@ impl Order {
         self.host.join(point);
     }
 
-    pub(super) fn complete_all(&mut self) {
-        for line in self.streams.values() {
-            self.host.join(&line.clock);
-        }
+    /// The point after all the work on every stream.
+    pub(super) fn end(&self) -> Clock {
+        let mut end = Clock::default();
+        self.streams.values().for_each(|line| end.join(&line.clock));
+        end
     }
 
     /// Queues an access. Returns another stream whose work it races with.

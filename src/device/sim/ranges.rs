@@ -36,10 +36,6 @@ impl<V: Clone> Ranges<V> {
             .filter(|(part, _)| !part.is_empty())
     }
 
-    pub(super) fn bytes_within(&self, range: Range<usize>) -> usize {
-        self.within(range).map(|(part, _)| part.len()).sum()
-    }
-
     fn cut_at(&mut self, at: usize) {
         if let Some((_, (end, value))) = self.0.range_mut(..at).next_back()
             && *end > at
@@ -63,6 +59,6 @@ mod tests {
         ranges.clear(12..14);
         let parts: Vec<_> = ranges.within(2..28).collect();
         assert_eq!(parts, [(2..5, &'a'), (5..12, &'c'), (14..25, &'c'), (25..28, &'b')]);
-        assert_eq!(ranges.bytes_within(12..14), 0);
+        assert_eq!(ranges.within(12..14).count(), 0);
     }
 }

@@ -73,24 +73,6 @@ impl Book {
         move_table(&mut self.segments, self.segment_count, larger)
     }
 
-    /// Makes room for `pieces` more pieces and one more segment, without letting go of the lock.
-    #[cfg(feature = "cuda")]
-    pub(super) fn make_room(
-        &mut self,
-        pieces: usize,
-        source: &impl Source,
-    ) -> Result<(), crate::source::AllocError> {
-        use crate::records::new_roomy_table;
-        let [segments, ranges] = self.needs(pieces);
-        if !self.has_room_for_segments(segments) {
-            free_table(self.move_segments_to(new_roomy_table(segments, source)?), source);
-        }
-        if !self.ranges.has_room_for(ranges) {
-            free_table(self.ranges.move_to(new_roomy_table(ranges + 1, source)?), source);
-        }
-        Ok(())
-    }
-
     /// Forgets everything, and frees the records.
     pub(super) fn clear(&mut self, source: &impl Source) {
         let count = mem::take(&mut self.segment_count);

@@ -1,75 +1,91 @@
-//! For a caller that has more to do before the layer may grow, and that reports on its segments.
+//! The layer's placement alone, for a caller that gets and returns the segments itself.
+//!
+//! Nothing here asks the inner source for memory. A segment comes and goes as one live block, which
+//! the caller divides and releases. So a part that has no memory behind it can simply stay live.
 
 use super::Buffered;
-use super::book::Book;
-use super::tree::NodeId;
-use crate::source::{Addr, Block, Source};
+use super::segment::Segment;
+use crate::source::{AllocError, Source};
 use core::ops::Range;
 
 impl<S: Source> Buffered<S> {
-    /// The best fit for `size` bytes, unless it needs anything from the inner source or would split
-    /// an idle segment of more than `largest_to_split` bytes.
-    pub(crate) fn take_cached(
-        &self,
-        size: usize,
-        largest_to_split: usize,
-    ) -> Option<Block<S::Space>> {
-        let size = self.granted_size(size)?;
-        let mut book = self.book.lock();
+    /// The best fit for `size` bytes, a multiple of the quantum, unless it would split an idle
+    /// segment of more than `largest_to_split` bytes.
+    pub(crate) fn take_cached(&self, size: usize, largest_to_split: usize) -> Option<Range<usize>> {
+        let mut book = self.lock_with_room(1).ok()?;
         let range = book.ranges.best_fit(size)?;
-        let start = book.ranges.span(range).start;
-        let span = start..start + size;
-        let lacks_pages = self.inner.paging().is_some()
-            && book.segment_at(start).first_uncommitted(&span).is_some();
-        if lacks_pages || book.idle_segment_over(range, largest_to_split).is_some() {
+        let free = book.ranges.span(range);
+        if free.len() > largest_to_split && book.segment_at(free.start).is_idle {
             return None;
         }
-        book.make_room(1, &self.inner).ok()?;
+        let span = free.start..free.start + size;
         book.take(range, &span);
         book.pieces += 1;
         book.in_use += size;
         self.unlock(book);
-        Some(Block::new(Addr::new(start), size))
+        Some(span)
     }
 
-    /// Gives back idle segments until the best fit for `size` bytes is not one of more than
-    /// `largest_to_split` bytes.
-    pub(crate) fn give_back_loose_fits(&self, size: usize, largest_to_split: usize) {
-        loop {
-            let _alone = self.sweeping.lock();
-            let mut book = self.book.lock();
-            let range = self.granted_size(size).and_then(|size| book.ranges.best_fit(size));
-            let loose = range.and_then(|range| book.idle_segment_over(range, largest_to_split));
-            let Some(index) = loose else { return };
-            let segment = book.detach(index);
-            self.unlock(book);
-            self.return_segment(segment);
-        }
+    /// Makes `span` a live block, if all of it is free.
+    pub(crate) fn take_span(&self, span: &Range<usize>) -> bool {
+        let Ok(mut book) = self.lock_with_room(1) else { return false };
+        let range = book.ranges.containing(span.start);
+        let Some(range) = range.filter(|&id| book.ranges.span(id).end >= span.end) else {
+            return false;
+        };
+        book.take(range, span);
+        book.pieces += 1;
+        book.in_use += span.len();
+        self.unlock(book);
+        true
     }
 
-    /// Visits each segment or, with paging, each run of committed pages. The layer is locked.
-    pub(crate) fn for_each_held(&self, mut visit: impl FnMut(Range<usize>)) {
-        for segment in self.book.lock().segments() {
-            if !segment.is_paged() {
-                visit(segment.span());
-            }
-            let mut rest = segment.span();
-            while let Some(run) =
-                segment.first_run(segment.pages_touching(&rest), |it| it.committed)
-            {
-                rest.start = run.end;
-                visit(run);
-            }
-        }
+    /// # Safety
+    ///
+    /// `span` is a live block, and is not used again.
+    pub(crate) unsafe fn release_span(&self, span: Range<usize>) {
+        // SAFETY: the caller's promise, for one block.
+        unsafe { self.release_each(|| [span]) };
     }
-}
 
-impl Book {
-    /// The position of the unpaged segment that `range` covers, if it has more than `bytes`.
-    fn idle_segment_over(&self, range: NodeId, bytes: usize) -> Option<usize> {
-        let span = Some(self.ranges.span(range)).filter(|span| span.len() > bytes)?;
-        let index = self.index_of(span.start);
-        let segment = &self.segments()[index];
-        (segment.is_idle && !segment.is_paged()).then_some(index)
+    /// The free range that has `addr`.
+    pub(crate) fn free_range_at(&self, addr: usize) -> Option<Range<usize>> {
+        let book = self.book.lock();
+        book.ranges.containing(addr).map(|id| book.ranges.span(id))
+    }
+
+    /// Adds a segment, which is `blocks` live blocks side by side.
+    pub(crate) fn adopt_segment(
+        &self,
+        span: &Range<usize>,
+        blocks: usize,
+    ) -> Result<(), AllocError> {
+        let (mut book, start, size) = (self.lock_with_room(blocks)?, span.start, span.len());
+        book.attach(Segment { start, size, committed: size, ..Segment::default() });
+        book.pieces += blocks;
+        book.in_use += size;
+        self.unlock(book);
+        Ok(())
+    }
+
+    /// Forgets a segment that is one live block of the caller's.
+    pub(crate) fn disown_segment(&self, span: &Range<usize>) {
+        let mut book = self.book.lock();
+        let index = book.index_of(span.start);
+        book.detach(index);
+        book.pieces -= 1;
+        book.in_use -= span.len();
+        self.unlock(book);
+    }
+
+    /// Lets the caller treat one of its live blocks as two.
+    pub(crate) fn divide_block(&self) -> Result<(), AllocError> {
+        self.lock_with_room(1)?.pieces += 1;
+        Ok(())
+    }
+
+    /// Lets the caller treat two live blocks that touch, in one segment, as one.
+    pub(crate) fn join_blocks(&self) {
+        self.book.lock().pieces -= 1;
     }
 }

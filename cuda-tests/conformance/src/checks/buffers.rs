@@ -9,13 +9,22 @@ pub fn values_come_back(gpu: &'static DeviceHeap) -> Result {
     for len in [3, 1000, 3 * MIB / 4 + 1] {
         let values: Vec<u32> = (0..len as u32).collect();
         let uploaded = stream.upload(&values)?;
-        assert!(uploaded.address().is_multiple_of(256) && stream.download(&uploaded)? == values);
+        assert!(stream.download(&uploaded)? == values);
         drop(uploaded);
         let mut zeroed = stream.zeros::<u32>(len)?;
         stream.copy_in(&[7, 8], zeroed.slice_mut(1..3)?)?;
         let back = stream.download(&zeroed)?;
         assert!(back[..3] == [0, 7, 8] && back[3..].iter().all(|&value| value == 0));
         assert_eq!(stream.download(zeroed.slice(1..)?.slice(1..2)?)?, [8]);
+    }
+    Ok(Passed)
+}
+
+/// A texture object needs that.
+pub fn addresses_are_multiples_of_512(gpu: &'static DeviceHeap) -> Result {
+    let stream = gpu.new_stream()?;
+    for buffer in [1, 256, 700, 1, MIB + 256, MIB + 1].map(|size| stream.zeros::<u8>(size)) {
+        assert_eq!(buffer?.address() % 512, 0);
     }
     Ok(Passed)
 }

@@ -1,23 +1,15 @@
 //! The heap's buffers in cudarc's own calls.
 
-use super::{MIB, Outcome::Passed, Outcome::Skipped, Result};
+use super::{MIB, Outcome::Passed, Outcome::Skipped, Result, context, cuda};
 use anyhow::Context;
 use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
-use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg, sys};
+use cudarc::driver::{LaunchConfig, PushKernelArg, sys};
 use cudarc::nvrtc::Ptx;
 use millpond::DeviceHeap;
-use millpond::device::{DeviceError, Stream};
+use millpond::device::DeviceError;
 use std::sync::Arc;
 use std::thread;
-
-fn context(gpu: &DeviceHeap) -> &Arc<CudaContext> {
-    gpu.context().expect("these checks run on CUDA")
-}
-
-fn cuda(stream: &Stream) -> &Arc<CudaStream> {
-    stream.cuda().expect("these checks run on CUDA")
-}
 
 pub fn a_kernel_runs_across_streams(gpu: &'static DeviceHeap) -> Result {
     const COUNT: u32 = 1 << 20;

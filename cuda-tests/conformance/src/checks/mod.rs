@@ -2,12 +2,20 @@
 
 mod budget;
 mod buffers;
+mod growth;
 mod interop;
+mod races;
+mod slow;
 
+use cudarc::driver::{CudaContext, CudaStream};
 use millpond::DeviceHeap;
+use millpond::device::Stream;
+use std::sync::Arc;
 
 pub enum Outcome {
     Passed,
+    /// Passed, with a figure.
+    Measured(String),
     Skipped(&'static str),
 }
 
@@ -16,12 +24,21 @@ pub type Check = (&'static str, fn(&'static DeviceHeap) -> Result);
 
 const MIB: usize = 1 << 20;
 
+fn context(gpu: &DeviceHeap) -> &Arc<CudaContext> {
+    gpu.context().expect("these checks run on CUDA")
+}
+
+fn cuda(stream: &Stream) -> &Arc<CudaStream> {
+    stream.cuda().expect("these checks run on CUDA")
+}
+
 macro_rules! checks {
     ($($module:ident::$name:ident),* $(,)?) => { &[$((stringify!($name), $module::$name)),*] };
 }
 
 pub const ON_ANY_DEVICE: &[Check] = checks![
     buffers::values_come_back,
+    buffers::addresses_are_multiples_of_512,
     buffers::bad_lengths_are_errors,
     buffers::a_stream_reuses_its_own_at_once,
     buffers::reuse_waits_for_another_streams_read,
@@ -38,4 +55,9 @@ pub const ON_CUDA: &[Check] = checks![
     interop::each_threads_default_stream_is_its_own,
     interop::a_foreign_capture_is_refused_and_survives,
     interop::the_drivers_pool_is_measured_and_trimmed,
+    races::races_with_a_slow_kernel_give_right_data,
+    races::the_same_races_behind_the_heaps_back_go_wrong,
+    races::memory_is_remapped_under_queued_work,
+    growth::growth_does_not_wait_for_a_slow_kernel,
+    growth::many_small_graphs_are_live_at_once,
 ];

@@ -11,9 +11,9 @@ pub(crate) fn raw_stream(stream: &CudaStream) -> RawStream {
     RawStream(stream.cu_stream().expose_provenance().max(RawStream::LEGACY.0))
 }
 
-pub(crate) struct HeldStream(ManuallyDrop<Arc<CudaStream>>);
+pub(crate) struct KeptStream(ManuallyDrop<Arc<CudaStream>>);
 
-impl HeldStream {
+impl KeptStream {
     pub(crate) fn keeper(stream: Arc<CudaStream>) -> Box<dyn Keeper> {
         Box::new(Self(ManuallyDrop::new(stream)))
     }
@@ -23,13 +23,13 @@ impl HeldStream {
     }
 }
 
-impl Keeper for HeldStream {
+impl Keeper for KeptStream {
     fn is_last(&self) -> bool {
         Arc::strong_count(&self.0) == 1
     }
 }
 
-impl Drop for HeldStream {
+impl Drop for KeptStream {
     fn drop(&mut self) {
         // cudarc binds a stream's context to destroy it, and any thread's call may end up here.
         let _restore = Current::save();

@@ -1,0 +1,177 @@
+//! The totals over all ledgers, and their peak, with no count that every stream writes.
+//!
+//! Each ledger has an *allowance*, and the allowances add up to at most the peak. While every
+//! ledger stays within its own, the total cannot be a new peak. One that passes its allowance
+//! *recounts*: it sums the ledgers, raises the peak, and shares out what is left of it.
+//!
+//! That is exact for one thread. Threads that keep taking the slack from each other would recount
+//! all the time, so theirs are rationed, and the peak is then the highest that was sampled.
+//!
+//! # Progress
+//!
+//! Reading takes no lock. Every atomic here is Relaxed: no memory is reached through a count.
+
+use super::ledger::Ledger;
+use crate::stats::Stats;
+use crate::sys::sync::Ordering::Relaxed;
+use crate::sys::sync::{AtomicU64, AtomicUsize};
+use crate::sys::{self, Locked};
+use crossbeam_utils::CachePadded;
+use std::sync::OnceLock;
+
+const NO_THREAD: usize = 0;
+const SEVERAL_THREADS: usize = usize::MAX;
+
+/// Lets a lane do something that other lanes feel: freely at first, and then now and again.
+pub(super) struct Ration(AtomicU64);
+
+impl Ration {
+    const AT_FIRST: u64 = 1024;
+    const ALLOCATIONS_FOR_EACH: u64 = 512;
+
+    fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    #[inline]
+    pub(super) fn take(&self, allocs: u64) -> bool {
+        let spent = self.0.load(Relaxed);
+        let has_more = spent < Self::AT_FIRST + allocs / Self::ALLOCATIONS_FOR_EACH;
+        if has_more {
+            self.0.store(spent + 1, Relaxed);
+        }
+        has_more
+    }
+}
+
+/// A ledger and its standing. It outlives its lane, and then serves another.
+pub(crate) struct Account {
+    pub(crate) ledger: Ledger,
+    allowance: AtomicUsize,
+    /// The most that this ledger has had in use.
+    highest: AtomicUsize,
+    recounts: Ration,
+    pub(super) timeline_points: Ration,
+    /// What was in use when the listeners' threshold was last looked at.
+    pub(super) watched: AtomicUsize,
+    next: Link,
+}
+
+type Link = OnceLock<Box<CachePadded<Account>>>;
+
+impl Account {
+    fn new() -> Self {
+        Self {
+            ledger: Ledger::new(),
+            allowance: AtomicUsize::new(0),
+            highest: AtomicUsize::new(0),
+            recounts: Ration::new(),
+            timeline_points: Ration::new(),
+            watched: AtomicUsize::new(0),
+            next: Link::new(),
+        }
+    }
+
+    pub(super) fn highest(&self) -> usize {
+        self.highest.load(Relaxed)
+    }
+}
+
+pub(super) struct Census {
+    first: Link,
+    /// Those whose lane is gone.
+    spare: Locked<Vec<&'static Account>>,
+    peak: CachePadded<AtomicUsize>,
+    /// The one thread that has recounted so far.
+    counter: AtomicUsize,
+}
+
+impl Census {
+    pub(super) fn new() -> Self {
+        Self {
+            first: Link::new(),
+            spare: Locked::new(Vec::new()),
+            peak: CachePadded::new(AtomicUsize::new(0)),
+            counter: AtomicUsize::new(NO_THREAD),
+        }
+    }
+
+    pub(super) fn accounts(&self) -> impl Iterator<Item = &Account> {
+        std::iter::successors(self.first.get(), |it| it.next.get()).map(|it| &***it)
+    }
+
+    pub(super) fn open_account(&'static self) -> &'static Account {
+        let mut spare = self.spare.lock();
+        spare.pop().unwrap_or_else(|| {
+            // The lock makes this the only thread that adds to the chain.
+            let end = self.accounts().last().map_or(&self.first, |last| &last.next);
+            end.get_or_init(|| Box::new(CachePadded::new(Account::new())))
+        })
+    }
+
+    pub(super) fn close_account(&self, account: &'static Account) {
+        self.spare.lock().push(account);
+    }
+
+    pub(super) fn in_use(&self) -> usize {
+        self.accounts().map(|account| account.ledger.in_use()).sum()
+    }
+
+    /// Call after the use of `account` has grown. Returns whether it recounted.
+    #[inline]
+    pub(super) fn note_growth(&self, account: &Account) -> bool {
+        account.ledger.in_use() > account.allowance.load(Relaxed) && self.recount_if_due(account)
+    }
+
+    #[inline(never)]
+    fn recount_if_due(&self, account: &Account) -> bool {
+        let counter = match (self.counter.load(Relaxed), sys::current_thread()) {
+            (counter, this) if counter == this || counter == SEVERAL_THREADS => counter,
+            (before, this) => {
+                let counter = if before == NO_THREAD { this } else { SEVERAL_THREADS };
+                self.counter.store(counter, Relaxed);
+                counter
+            }
+        };
+        let in_use = account.ledger.in_use();
+        if in_use > account.highest() {
+            account.highest.store(in_use, Relaxed);
+        } else if counter == SEVERAL_THREADS && !account.recounts.take(account.ledger.allocs()) {
+            return false;
+        }
+        let total = self.in_use();
+        let mut slack = self.peak.fetch_max(total, Relaxed).saturating_sub(total);
+        let others = self.accounts().filter(|other| !std::ptr::eq(*other, account));
+        for account in std::iter::once(account).chain(others) {
+            let in_use = account.ledger.in_use();
+            let share = account.highest().saturating_sub(in_use).min(slack);
+            slack -= share;
+            account.allowance.store(in_use + share, Relaxed);
+        }
+        true
+    }
+
+    /// The fields that the ledgers know.
+    pub(super) fn stats(&self) -> Stats {
+        let (mut stats, ledgers) = (Stats::default(), self.accounts().map(|it| &it.ledger));
+        for ledger in ledgers {
+            stats.num_allocs += ledger.allocs();
+            stats.bytes_in_use += ledger.in_use();
+            stats.max_alloc_size = stats.max_alloc_size.max(ledger.max_size());
+        }
+        let peak = self.peak.fetch_max(stats.bytes_in_use, Relaxed);
+        Stats { max_bytes_in_use: peak.max(stats.bytes_in_use), ..stats }
+    }
+
+    pub(super) fn reset(&self) {
+        for account in self.accounts() {
+            account.ledger.reset();
+            account.allowance.store(0, Relaxed);
+            account.highest.store(account.ledger.in_use(), Relaxed);
+            account.recounts.0.store(0, Relaxed);
+            account.timeline_points.0.store(0, Relaxed);
+        }
+        self.counter.store(NO_THREAD, Relaxed);
+        self.peak.store(self.in_use(), Relaxed);
+    }
+}
