@@ -63,6 +63,9 @@ pub struct Budget {
 
 impl Budget {
     /// The whole heap, with the heap's limit.
+    ///
+    /// Nothing can overdraw that limit, so the root counts as over from 95% of it, or from the soft
+    /// threshold if that is higher. The rest lets work reach its next yield or check.
     pub fn root() -> Self {
         Self { id: ROOT }
     }
@@ -164,7 +167,12 @@ impl Budget {
     /// [`Reason::Overran`] while the use is past the limit, or a thread waits for room in the
     /// budget. Also while that is so of an ancestor, and this is within its largest running child.
     pub fn check(&self) -> Result<(), OverBudget> {
-        match TREE.judge(self.id, Asker::Check, &WholeHeap) {
+        self.judge(Asker::Check)
+    }
+
+    #[inline]
+    fn judge(&self, asker: Asker) -> Result<(), OverBudget> {
+        match TREE.judge(self.id, asker, &WholeHeap) {
             Verdict::Over(level) => Err(OverBudget::new(Reason::Overran, level, 0)),
             Verdict::Within | Verdict::Spared => Ok(()),
         }

@@ -1,8 +1,8 @@
 //! Running a future inside a budget.
 
-use super::{Budget, OverBudget, Reason, WhenOver, helper, warn_unless_global};
-use crate::accounts::budgets::{Asker, Bell, TREE, Until, Verdict};
-use crate::host::hooks::{self, WholeHeap};
+use super::{Budget, OverBudget, WhenOver, helper, warn_unless_global};
+use crate::accounts::budgets::{Asker, Bell, TREE, Until};
+use crate::host::hooks;
 use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
 use core::{fmt, mem};
@@ -40,15 +40,7 @@ impl Watch {
 
     #[inline]
     fn judge(&mut self) -> Result<(), OverBudget> {
-        match TREE.judge(self.budget.id, Asker::Run, &WholeHeap) {
-            Verdict::Within => {}
-            Verdict::Spared => TREE.alert(),
-            Verdict::Over(level) => {
-                self.has_failed = true;
-                return Err(OverBudget::new(Reason::Overran, level, 0));
-            }
-        }
-        Ok(())
+        self.budget.judge(Asker::Run).inspect_err(|_| self.has_failed = true)
     }
 
     /// Lets go of the budget too, since a finished future may be kept for long.

@@ -6,6 +6,7 @@ mount! {
 
 use crate::sys::sync::AtomicBool;
 use crate::sys::sync::Ordering::Relaxed;
+use core::task::Waker;
 use tree::{Room, Whole};
 
 /// With one, a record that any thread gives back is the next to be taken.
@@ -39,5 +40,9 @@ impl Whole for EmptyHeap {
 
     fn watch(&self, on: bool) {
         self.is_watched.store(on, Relaxed);
+    }
+
+    fn wake(&self, waker: Waker) {
+        waker.wake();
     }
 }

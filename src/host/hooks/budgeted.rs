@@ -13,6 +13,7 @@ use core::alloc::Layout;
 use core::cell::Cell;
 use core::hint::black_box;
 use core::ptr;
+use core::task::Waker;
 use core::time::Duration;
 
 /// How often a thread under `Wait` asks a full heap again. It stays out of the heap's own queue,
@@ -31,7 +32,8 @@ std::thread_local! {
     static ATTEMPT: Cell<Attempt> = const { Cell::new(Attempt::None) };
 }
 
-/// The heap, as the root of the budgets.
+/// The heap, as the root of the budgets. It is full at its brim, a little under its limit: work is
+/// stopped only when it next yields or checks, and the heap cannot be overdrawn until then.
 pub(crate) struct WholeHeap;
 
 impl Whole for WholeHeap {
@@ -46,6 +48,10 @@ impl Whole for WholeHeap {
 
     fn watch(&self, on: bool) {
         switch::watch_for_budgets(on);
+    }
+
+    fn wake(&self, waker: Waker) {
+        outside_budgets(|| waker.wake());
     }
 }
 
@@ -127,7 +133,7 @@ fn serve(layout: Layout, old: (Option<Mark>, usize), obtain: impl Fn() -> *mut u
     let own = old.0.filter(|mark| mark.owner == current::id()).map_or(0, |mark| mark.bytes);
     let is_strict = current::is_impatient() && ATTEMPT.get() == Attempt::None;
     let (block, claimed) = match is_strict && size > old.1 {
-        true => obtain_within_limits(size.saturating_sub(own), &obtain),
+        true => obtain_within_limits(size.saturating_sub(own), size - old.1, &obtain),
         false => (obtain(), 0),
     };
     if block.is_null() {
@@ -145,9 +151,14 @@ fn serve(layout: Layout, old: (Option<Mark>, usize), obtain: impl Fn() -> *mut u
     block
 }
 
-/// Returns the block or null, and in either case what has been charged for it.
+/// Returns the block or null, and in either case what has been charged for it. The heap grows by
+/// less than the budget if the block was another's.
 #[inline(never)]
-fn obtain_within_limits(growth: usize, obtain: &dyn Fn() -> *mut u8) -> (*mut u8, i64) {
+fn obtain_within_limits(
+    growth: usize,
+    heap_growth: usize,
+    obtain: &dyn Fn() -> *mut u8,
+) -> (*mut u8, i64) {
     let waits = current::when_over() == WhenOver::Wait;
     let claimed = match waits {
         true => Ok(TREE.claim(current::id(), growth)),
@@ -157,8 +168,12 @@ fn obtain_within_limits(growth: usize, obtain: &dyn Fn() -> *mut u8) -> (*mut u8
     // `None` if it is worth waiting.
     let attempt = || {
         ATTEMPT.set(Attempt::UnderWay);
-        let block = obtain();
-        let met_limit = ATTEMPT.replace(Attempt::None) == Attempt::MetHeapLimit;
+        let excess = limit::past_brim(heap_growth);
+        if excess != 0 {
+            limit::tell_listeners(excess);
+        }
+        let block = if excess == 0 { obtain() } else { ptr::null_mut() };
+        let met_limit = ATTEMPT.replace(Attempt::None) == Attempt::MetHeapLimit || excess != 0;
         (!(block.is_null() && met_limit && waits)).then_some(block)
     };
     let keep_asking = || loop {

@@ -7,7 +7,7 @@ mod thread;
 
 pub(crate) use container::{follow as follow_container, origin};
 pub(super) use container::{lock_for_fork, unlock_after_fork};
-pub(crate) use pressure::{room, shortfall};
+pub(crate) use pressure::{past_brim, room, shortfall};
 pub(crate) use thread::overdrawing;
 pub(super) use thread::standing;
 

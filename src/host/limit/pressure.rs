@@ -69,9 +69,25 @@ pub(crate) fn room() -> Option<(usize, usize)> {
     (cap != usize::MAX).then(|| (soft_threshold(cap), in_use()))
 }
 
-/// How much has to be freed for the requests that wait, or to get under a lowered limit.
+/// By how much the heap would be past its [brim](Fill::brim) with `growth` more in use. It never is
+/// under the soft threshold, so that old fragmentation alone stops no work.
+#[inline]
+pub(crate) fn past_brim(growth: usize) -> usize {
+    let limit = HEAP.limited().cap();
+    if limit == usize::MAX {
+        return 0;
+    }
+    let (in_use, soft) = (in_use().saturating_add(growth), soft_threshold(limit));
+    if in_use <= soft {
+        return 0;
+    }
+    let free = HEAP.shards().cached_bytes() + kept_by_threads();
+    let taken = HEAP.limited().held().saturating_sub(free).saturating_add(growth).max(in_use);
+    taken.saturating_sub(Fill { in_use, taken, soft, limit }.brim()).min(in_use - soft)
+}
+
+/// How much has to be freed for the requests that wait, or to get back under the brim.
+#[inline]
 pub(crate) fn shortfall() -> usize {
-    let cap = HEAP.limited().cap();
-    let excess = if cap == usize::MAX { 0 } else { in_use().saturating_sub(cap) };
-    HEAP.retry().shortfall().max(excess)
+    HEAP.retry().shortfall().max(past_brim(0))
 }

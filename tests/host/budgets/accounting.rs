@@ -4,7 +4,7 @@ use super::block;
 use crate::block::Block;
 use crate::harness::{Case, case};
 use crate::{HEAP, KIB, MIB};
-use millpond::budget::Budget;
+use millpond::budget::{Budget, WhenOver};
 use std::sync::Barrier;
 use std::thread;
 
@@ -45,7 +45,8 @@ impl Shadow {
             rng.usize(1 << bits..2 << bits)
         };
         let (owner, mut grown) = (rng.usize(..budgets.len()), 0);
-        budgets[owner].enter(|| {
+        let when_over = [WhenOver::Overdraw, WhenOver::Refuse, WhenOver::Wait][rng.usize(..3)];
+        budgets[owner].enter_with(when_over, || {
             for _ in 0..rng.usize(..=blocks.len().min(200)) {
                 let index = rng.usize(..blocks.len());
                 assert!(blocks[index].1.try_resize(size(rng)));
@@ -78,6 +79,12 @@ fn use_follows_a_shadow_map() {
             thread::scope(|scope| {
                 shadows.iter_mut().for_each(|shadow| _ = scope.spawn(|| shadow.churn(&budgets)));
             });
+            // A leaf gives way to a new one, and leaves its blocks to its parent.
+            let leaf = shadows[0].rng.usize(2..5);
+            budgets[leaf] = budgets[PARENTS[leaf - 1]].child("part", usize::MAX);
+            let owners = shadows.iter_mut().flat_map(|it| &mut it.blocks).map(|it| &mut it.0);
+            owners.filter(|owner| **owner == leaf).for_each(|owner| *owner = PARENTS[leaf - 1]);
+
             let mut truths = [0; 5];
             for (owner, block) in shadows.iter().flat_map(|shadow| &shadow.blocks) {
                 truths[*owner] += HEAP.granted_size(block.layout());

@@ -19,6 +19,7 @@ pub fn cases() -> Vec<Case> {
         case(a_limit_below_the_use_stops_the_work),
         case(a_thread_that_has_ended_leaves_its_blocks_charged),
         case(no_waker_runs_inside_an_allocation),
+        case(a_waker_is_not_held_to_the_budget_that_wakes_it),
         case(a_deep_chain_closes_without_recursion),
         #[cfg(target_os = "linux")]
         case(a_thread_that_never_comes_out_keeps_its_budget).native(),
@@ -109,6 +110,21 @@ fn no_waker_runs_inside_an_allocation() {
     let _excess = overrun.enter(|| block(4 * MIB));
     drop(held);
     wait_until(|| *wakes.0.lock().unwrap() == 2);
+}
+
+fn a_waker_is_not_held_to_the_budget_that_wakes_it() {
+    struct Allocating(Mutex<Option<Block>>);
+    impl Wake for Allocating {
+        fn wake(self: Arc<Self>) {
+            *self.0.lock().unwrap() = Some(block(MIB));
+        }
+    }
+    let (parent, woken) = (Budget::root().child("parent", MIB), Arc::new(Allocating(None.into())));
+    let first = parent.try_admit("first", MIB).unwrap();
+    let (mut next, waker) = (Box::pin(parent.admit("next", MIB)), Waker::from(woken.clone()));
+    assert!(next.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    Budget::root().child("full", 0).enter_with(Refuse, || drop(first));
+    wait_until(|| woken.0.lock().unwrap().is_some());
 }
 
 fn a_deep_chain_closes_without_recursion() {

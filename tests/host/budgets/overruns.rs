@@ -6,7 +6,7 @@ use crate::harness::{Case, case, wait_until};
 use crate::{HEAP, KIB, MIB};
 use millpond::budget::WhenOver::{Overdraw, Refuse, Wait};
 use millpond::budget::{Budget, Reason};
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -33,6 +33,12 @@ pub fn cases() -> Vec<Case> {
         case(a_child_that_is_over_fails_before_a_larger_one),
         case(an_outer_run_fails_only_if_an_inner_is_not_enough),
         case(a_full_heap_fails_the_largest_run),
+        silent(case(a_runaway_with_no_limit_of_its_own_stops_at_the_heaps)),
+        silent(case(a_runaway_with_no_limit_of_its_own_stops_at_the_heaps))
+            .env("MILLPOND_BYPASS", "1"),
+        case(a_check_wakes_the_run_that_fills_the_heap),
+        case(a_refusal_leaves_room_in_the_heap_for_others),
+        case(a_waiter_at_the_root_tells_the_listeners),
     ]
 }
 
@@ -127,8 +133,10 @@ fn a_waiter_outlasts_the_heaps_deadline() {
     HEAP.set_retry(Duration::from_millis(1));
     let most = block(20 * MIB);
     thread::scope(|scope| {
-        scope.spawn(|| Budget::root().enter_with(Wait, || block(20 * MIB)));
-        wait_until(|| HEAP.stats().num_failures > 2 && Budget::root().check().is_err());
+        let waiter = scope.spawn(|| Budget::root().enter_with(Wait, || block(20 * MIB)));
+        wait_until(|| Budget::root().check().is_err());
+        thread::sleep(Duration::from_millis(100));
+        assert!(!waiter.is_finished());
         drop(most);
     });
     HEAP.set_limit(None);
@@ -214,4 +222,62 @@ fn a_full_heap_fails_the_largest_run() {
         assert_eq!(large.finish().unwrap_err().name(), "root");
     });
     assert!(small.poll().is_pending());
+}
+
+/// Nobody else could free anything, so it has to be stopped before the heap refuses it.
+fn a_runaway_with_no_limit_of_its_own_stops_at_the_heaps() {
+    HEAP.set_limit(Some(64 * MIB));
+    let mut neighbour = Task::pending(Budget::root().child("small", MIB).run(holding(64 * KIB)));
+    for size in [2 * KIB, 256 * KIB] {
+        let (budget, mut blocks) = (Budget::root().child("runaway", usize::MAX), Vec::new());
+        blocks.reserve(64 * MIB / size);
+        let mut step = || blocks.extend((0..MIB / size).map(|_| block(size)));
+        budget.enter(|| {
+            while budget.check().is_ok() {
+                step();
+                assert!(neighbour.poll().is_pending());
+            }
+        });
+        assert!(budget.used() > 52 * MIB, "{budget:?}");
+        blocks.clear();
+
+        let mut run = Task::new(budget.run(async move {
+            while blocks.len() < blocks.capacity() {
+                blocks.extend((0..MIB / size).map(|_| block(size)));
+                tokio::task::yield_now().await;
+            }
+        }));
+        assert_eq!((run.poll().is_pending(), run.finish().unwrap_err().name()), (true, "root"));
+        assert!(neighbour.poll().is_pending());
+    }
+}
+
+fn a_check_wakes_the_run_that_fills_the_heap() {
+    HEAP.set_limit(Some(64 * MIB));
+    let [large, small] = ["large", "small"].map(|name| Budget::root().child(name, usize::MAX));
+    let mut run = Task::pending(large.run(holding(50 * MIB)));
+    small.enter(|| {
+        let _excess = block(11 * MIB);
+        small.check().unwrap();
+        assert_eq!(run.finish().unwrap_err().name(), "root");
+    });
+}
+
+/// A query that is refused still has to allocate, in order to spill.
+fn a_refusal_leaves_room_in_the_heap_for_others() {
+    HEAP.set_limit(Some(64 * MIB));
+    for size in [2 * KIB, 256 * KIB] {
+        let query = Budget::root().child("query", usize::MAX);
+        let mut blocks = Vec::with_capacity(64 * MIB / size);
+        query.enter_with(Refuse, || Block::exhaust(size, &mut blocks));
+        assert!(query.used() > 52 * MIB, "{query:?}");
+        query.enter(|| block(2 * MIB));
+    }
+}
+
+fn a_waiter_at_the_root_tells_the_listeners() {
+    HEAP.set_limit(Some(64 * MIB));
+    let cache = Mutex::new(Some(block(30 * MIB)));
+    let _guard = HEAP.on_pressure(move |_| *cache.lock().unwrap() = None);
+    Budget::root().enter_with(Wait, || block(40 * MIB));
 }

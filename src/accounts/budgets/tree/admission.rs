@@ -199,7 +199,7 @@ impl<'a, W: Whole> Desk<'a, W> {
         let (tree, whole, mut lack) = (self.tree, self.whole, 0);
         let (mut wakers, mut count) = ([const { None }; BATCH], 0);
         let wake = |wakers: &mut [Option<Waker>]| {
-            wakers.iter_mut().filter_map(Option::take).for_each(Waker::wake);
+            wakers.iter_mut().filter_map(Option::take).for_each(|waker| whole.wake(waker));
         };
         for level in tree.path(id).map(|(level, _)| level).chain([ROOT]) {
             lack = loop {

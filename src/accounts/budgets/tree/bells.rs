@@ -147,7 +147,7 @@ impl Tree {
             });
             let waker = is_due.then(|| sleeper.take()).flatten();
             drop(sleeper);
-            waker.into_iter().for_each(Waker::wake);
+            waker.into_iter().for_each(|waker| whole.wake(waker));
         }
         round
     }

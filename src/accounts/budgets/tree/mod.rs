@@ -40,6 +40,7 @@ use crate::records::Id;
 use crate::sys::Locked;
 use crate::sys::sync::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicBool, Futex, const_fn};
+use core::task::Waker;
 use crossbeam_utils::CachePadded;
 use record::{ONE_HANDLE, ONE_THREAD, OPEN, Record};
 use recycler::Recycler;
@@ -55,7 +56,7 @@ pub(crate) struct Room {
     pub(crate) used: usize,
 }
 
-/// The heap, which is the root budget. No call allocates.
+/// The heap, which is the root budget. Only `wake` may allocate.
 pub(crate) trait Whole {
     /// `None` if there is no limit.
     fn room(&self) -> Option<Room>;
@@ -63,6 +64,8 @@ pub(crate) trait Whole {
     fn shortfall(&self) -> usize;
     /// Starts or stops reporting the blocks that are granted and freed.
     fn watch(&self, on: bool);
+    /// Runs another's waker, which the calling thread's budget must not refuse or pay for.
+    fn wake(&self, waker: Waker);
 }
 
 pub(crate) struct Tree {

@@ -104,6 +104,10 @@ impl Tree {
                 return Verdict::Over(level);
             }
         }
+        // The one that has to fail may be asleep, and nothing else tells it that the root is over.
+        if asker != Asker::Round {
+            self.alert();
+        }
         Verdict::Spared
     }
 
