@@ -2,17 +2,16 @@
 //!
 //! `budgets [RUNS]` prints the tables. `budgets PATTERN WAY` runs one cell once, for a profiler.
 
+mod calls;
 mod patterns;
 
-use std::hint::black_box;
 use std::process::Command;
 use std::time::Instant;
 use std::{array, env};
 
 use anyhow::{Context, Result, ensure};
-use millpond::budget::Budget;
 use patterns::Opener;
-use workloads::{Rng, peak_mib};
+use workloads::Rng;
 
 #[global_allocator]
 static HEAP: millpond::HostHeap = millpond::HostHeap;
@@ -28,7 +27,6 @@ const WAYS: [(&str, Opener); 4] = [
     ("admitted", Some(patterns::admitted)),
 ];
 const DEFAULT_RUNS: usize = 40;
-const LIVE: usize = 100_000;
 
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
@@ -64,38 +62,6 @@ fn print_services(runs: usize) -> Result<()> {
     Ok(())
 }
 
-fn nanoseconds<R>(call: impl Fn() -> R) -> f64 {
-    const CALLS: u32 = 20_000;
-    let batch = |_| {
-        let start = Instant::now();
-        (0..CALLS).for_each(|_| drop(black_box(call())));
-        start.elapsed().as_secs_f64() * 1e9 / f64::from(CALLS)
-    };
-    median((0..15).map(batch).collect())
-}
-
-fn print_calls() {
-    HEAP.set_limit(Some(1 << 30));
-    let (root, budget) = (Budget::root(), patterns::child());
-    let calls = || {
-        [
-            ("`child` and its drop", nanoseconds(patterns::child)),
-            ("`try_admit` and its drop", nanoseconds(patterns::admitted)),
-            ("`enter`", nanoseconds(|| budget.enter(|| ()))),
-            ("`check`", nanoseconds(|| budget.check())),
-            ("`used`", nanoseconds(|| budget.used())),
-        ]
-    };
-    let (alone, before) = (calls(), peak_mib());
-    let live = Vec::from_iter((0..LIVE).map(|_| root.try_admit("live", 4096).expect("it fits")));
-    let bytes = (peak_mib() - before) * f64::from(1 << 20) / live.len() as f64;
-    println!("\n| Nanoseconds | Alone | Beside {LIVE} admitted budgets |\n|---|--:|--:|");
-    for ((name, alone), (_, crowded)) in alone.into_iter().zip(calls()) {
-        println!("| {name} | {alone:.0} | {crowded:.0} |");
-    }
-    println!("\nResident bytes for each live budget: {bytes:.0}");
-}
-
 fn main() -> Result<()> {
     let arguments: Vec<_> = env::args().skip(1).collect();
     if let [pattern, way] = &arguments[..] {
@@ -107,6 +73,7 @@ fn main() -> Result<()> {
     let runs = arguments.first().map_or(Ok(DEFAULT_RUNS), |runs| runs.parse());
     let runs = runs.ok().filter(|&runs| runs != 0).context("usage: budgets [RUNS]")?;
     print_services(runs)?;
-    print_calls();
+    calls::print_allocations();
+    calls::print_budget_calls();
     Ok(())
 }

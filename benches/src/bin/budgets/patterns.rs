@@ -20,7 +20,7 @@ pub fn admitted() -> Budget {
     Budget::root().try_admit("request", REQUEST_LIMIT).expect("the heap has no limit")
 }
 
-fn cores() -> u64 {
+pub fn cores() -> u64 {
     thread::available_parallelism().map_or(1, |count| count.get() as u64)
 }
 
