@@ -62,7 +62,9 @@ pub use stats::{Pressure, Stats};
 
 /// Compiles and runs the code in the guides.
 #[cfg(all(doctest, feature = "cuda", feature = "profile"))]
+#[cfg(all(feature = "tower", feature = "allocator-api2"))]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/budgets.md")]
 #[doc = include_str!("../docs/containers.md")]
 #[doc = include_str!("../docs/device.md")]
 #[doc = include_str!("../docs/observing.md")]
