@@ -78,6 +78,7 @@ unsafe impl<T> Zeroable for Table<T> {}
 impl<T> Deref for Table<T> {
     type Target = [T];
 
+    #[inline]
     fn deref(&self) -> &[T] {
         if self.len == 0 {
             return &[];
@@ -88,6 +89,7 @@ impl<T> Deref for Table<T> {
 }
 
 impl<T> DerefMut for Table<T> {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         if self.len == 0 {
             return &mut [];

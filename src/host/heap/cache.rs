@@ -77,6 +77,8 @@ pub(crate) struct Cache {
     pub(super) highest: AtomicIsize,
     /// The thread has published since `take_news`.
     pub(super) has_news: AtomicBool,
+    /// What the bins had when they were last summed.
+    pub(super) binned: AtomicUsize,
     /// What the bins have when they are all full.
     pub(super) bin_bytes: AtomicUsize,
     /// Copies of the sizes of `stash.spares` and `stash.recent`, for those without the claim.
@@ -124,6 +126,7 @@ impl Cache {
                 published: AtomicIsize::new(0),
                 highest: AtomicIsize::new(0),
                 has_news: AtomicBool::new(false),
+                binned: AtomicUsize::new(0),
                 bin_bytes: AtomicUsize::new(0),
                 shard: AtomicU8::new(0),
                 spare_bytes: AtomicUsize::new(0),

@@ -85,7 +85,12 @@ impl<B: Source<Space = Host>> Heap<B> {
         if let Some(own) = own {
             own.add_other_allocations((granted != 0).into());
             own.add_moved(change);
-            self.publish_if_due(own);
+            if self.is_due(own) {
+                // Summing the bins would cost more than the rest of the call. Any figure for them
+                // keeps within the bound, so the last one does.
+                let binned = own.0.binned.load(Relaxed).min(own.0.bin_bytes.load(Relaxed));
+                self.publish_with(own, binned);
+            }
         } else {
             counters.homeless_allocations.fetch_add((granted != 0).into(), Relaxed);
             counters.homeless_bytes.fetch_add(change, Relaxed);
@@ -95,19 +100,31 @@ impl<B: Source<Space = Host>> Heap<B> {
 
     #[inline]
     pub(super) fn publish_if_due(&self, own: Owned<'_>) {
+        if self.is_due(own) {
+            self.publish(own);
+        }
+    }
+
+    #[inline]
+    fn is_due(&self, own: Owned<'_>) -> bool {
         let (cache, bound) = (own.0, self.share().unpublished_bytes() as isize);
         // Until the next slow call the bytes in use stay between `moved` and that less full bins.
         let moved = cache.moved.load(Relaxed);
         let most = moved.wrapping_sub(cache.published.load(Relaxed));
         let least = most.wrapping_sub_unsigned(cache.bin_bytes.load(Relaxed));
-        if most > bound || least < -bound || moved.wrapping_sub(cache.highest.load(Relaxed)) > 0 {
-            self.publish(own);
-        }
+        most > bound || least < -bound || moved.wrapping_sub(cache.highest.load(Relaxed)) > 0
     }
 
     #[inline(never)]
     pub(super) fn publish(&self, own: Owned<'_>) {
-        let (cache, now) = (own.0, own.0.bytes_in_use());
+        let binned = own.0.bins.bytes_below_tops();
+        own.0.binned.store(binned, Relaxed);
+        self.publish_with(own, binned);
+    }
+
+    #[inline(never)]
+    fn publish_with(&self, own: Owned<'_>, binned: usize) {
+        let (cache, now) = (own.0, own.0.moved.load(Relaxed).wrapping_sub_unsigned(binned));
         self.counters.add_to_estimate(now.wrapping_sub(cache.published.load(Relaxed)));
         cache.published.store(now, Relaxed);
         cache.has_news.store(true, Relaxed);

@@ -1,8 +1,8 @@
 //! Purging with time: free memory that has lain unused for a whole period goes.
 
 use super::{PURGING, cap, growth, history, left_alone};
-use crate::host::HEAP;
 use crate::host::heap::{Owned, Victims};
+use crate::host::{HEAP, limit};
 use crate::sys::sync::AtomicU64;
 use crate::sys::sync::Ordering::Relaxed;
 use crate::{settings, sys};
@@ -24,6 +24,7 @@ pub(in crate::host) fn has_surplus() -> bool {
 
 /// One round, for the purging thread. Returns whether any memory went back.
 pub(in crate::host) fn decay_with_time(own: Option<Owned<'_>>) -> bool {
+    limit::follow_container();
     let _alone = PURGING.lock();
     round(own)
 }
@@ -32,8 +33,11 @@ pub(in crate::host) fn decay_with_time(own: Option<Owned<'_>>) -> bool {
 pub(super) fn decay_if_due(own: Option<Owned<'_>>) {
     let is_due =
         || sys::now().saturating_sub(Duration::from_millis(LAST_ROUND.load(Relaxed))) >= period();
-    if is_due()
-        && let Some(_alone) = PURGING.try_lock()
+    if !is_due() {
+        return;
+    }
+    limit::follow_container();
+    if let Some(_alone) = PURGING.try_lock()
         && is_due()
     {
         round(own);

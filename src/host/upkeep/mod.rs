@@ -65,7 +65,7 @@ pub(super) fn after_slow_call(own: Option<Owned<'_>>) {
     if growth::is_due(held) {
         growth::purge_what_was_passed_over();
     }
-    if HEAP.limited().limit().is_some_and(|limit| held > limit) {
+    if held > HEAP.limited().cap() {
         get_under_limit(own);
     }
     if !has_purger && held > 2 * SMALL_CHANGE {
@@ -81,8 +81,7 @@ pub(super) fn after_slow_call(own: Option<Owned<'_>>) {
 fn get_under_limit(own: Option<Owned<'_>>) {
     own.inspect(|&own| HEAP.release_own_pages(own));
     if HEAP.shards().cached_bytes() != 0 {
-        let (held, limit) = (HEAP.limited().held(), HEAP.limited().limit());
-        HEAP.shards().give_back(held.saturating_sub(limit.unwrap_or(usize::MAX)));
+        HEAP.shards().give_back(HEAP.limited().held().saturating_sub(HEAP.limited().cap()));
     }
 }
 

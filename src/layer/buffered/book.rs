@@ -58,12 +58,14 @@ impl Book {
     }
 
     /// How many segments and free ranges there can be with `pieces` more pieces and one more segment.
+    #[inline]
     pub(super) fn needs(&self, pieces: usize) -> [usize; 2] {
         let segments = self.segment_count + self.absent + 1;
         // One more for the span that a sweep has out.
         [segments, self.pieces + pieces + segments + 1]
     }
 
+    #[inline]
     pub(super) fn has_room_for_segments(&self, count: usize) -> bool {
         count <= self.segments.len()
     }
@@ -83,15 +85,18 @@ impl Book {
         self.ranges.clear(source);
     }
 
+    #[inline]
     pub(super) fn segments(&self) -> &[Segment] {
         &self.segments[..self.segment_count]
     }
 
+    #[inline]
     pub(super) fn segments_mut(&mut self) -> &mut [Segment] {
         &mut self.segments[..self.segment_count]
     }
 
     /// The position of the first segment that ends above `addr`.
+    #[inline]
     pub(super) fn index_of(&self, addr: usize) -> usize {
         self.segments().partition_point(|segment| segment.span().end <= addr)
     }
@@ -124,6 +129,7 @@ impl Book {
     }
 
     /// The best free range for `size` bytes at a multiple of `align`.
+    #[inline]
     pub(super) fn best_fit(&self, size: usize, align: usize) -> Option<NodeId> {
         let tightest =
             self.ranges.best_fit(size).filter(|&id| fits(self.ranges.span(id), size, align));
@@ -168,7 +174,7 @@ impl Book {
     pub(super) fn put_back(&mut self, span: Range<usize>) -> NodeId {
         let index = self.index_of(span.start);
         let segment = &mut self.segments[index];
-        let [before, after] = self.ranges.around(span.start);
+        let neighbours @ [before, after] = self.ranges.around(span.start);
         let before = before
             .filter(|&id| span.start != segment.start && self.ranges.span(id).end == span.start);
         let after = after
@@ -192,7 +198,7 @@ impl Book {
                 self.ranges.reshape(id, merged, offer);
                 id
             }
-            None => self.ranges.insert(merged, offer),
+            None => self.ranges.insert_between(neighbours, merged, offer),
         }
     }
 
@@ -224,7 +230,9 @@ impl Book {
     }
 }
 
+#[inline]
 fn fits(span: Range<usize>, size: usize, align: usize) -> bool {
-    let end = span.start.checked_next_multiple_of(align).and_then(|start| start.checked_add(size));
-    end.is_some_and(|end| end <= span.end)
+    // A mask, since a division is slow.
+    let padding = span.start.wrapping_neg() & (align - 1);
+    span.len().checked_sub(padding).is_some_and(|room| size <= room)
 }

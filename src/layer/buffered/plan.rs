@@ -17,7 +17,7 @@ pub struct DivisionPlan {
 impl DivisionPlan {
     /// The powers of two from 512 B to 1 GiB.
     pub const DEFAULT: Self = {
-        let mut plan = Self { bounds: [0; MAX_BINS - 1], len: 0 };
+        let mut plan = Self { bounds: [usize::MAX; MAX_BINS - 1], len: 0 };
         while plan.len <= 21 {
             plan.bounds[plan.len] = 512 << plan.len;
             plan.len += 1;
@@ -25,12 +25,24 @@ impl DivisionPlan {
         plan
     };
 
+    /// Four bins for each doubling from `unit` up, so that most have only a range or two.
+    pub(crate) const fn fine(unit: usize) -> Self {
+        let mut plan = Self { bounds: [usize::MAX; MAX_BINS - 1], len: 0 };
+        let mut units = 1usize;
+        while plan.len < MAX_BINS - 1 {
+            plan.bounds[plan.len] = units * unit;
+            plan.len += 1;
+            units += 1 << units.ilog2().saturating_sub(2);
+        }
+        plan
+    }
+
     /// A plan with these bounds: 1 to 63 of them, above zero and strictly ascending.
     pub const fn new(bounds: &[usize]) -> Result<Self, PlanError> {
         if bounds.is_empty() || bounds.len() >= MAX_BINS {
             return Err(PlanError::Count { bounds: bounds.len() });
         }
-        let mut plan = Self { bounds: [0; MAX_BINS - 1], len: 0 };
+        let mut plan = Self { bounds: [usize::MAX; MAX_BINS - 1], len: 0 };
         let mut previous = 0;
         while plan.len < bounds.len() {
             let bound = bounds[plan.len];
@@ -49,8 +61,12 @@ impl DivisionPlan {
         &self.bounds[..self.len]
     }
 
+    #[inline]
     pub(super) fn bin_of(&self, size: usize) -> usize {
-        self.bounds().partition_point(|&bound| bound < size)
+        // Unused bounds are the largest number, so the search takes the same steps for any plan.
+        [32, 16, 8, 4, 2, 1]
+            .into_iter()
+            .fold(0, |bin, step| bin + step * usize::from(self.bounds[bin + step - 1] < size))
     }
 }
 

@@ -29,7 +29,8 @@ pub(super) struct FreeRanges {
     by_address: NodeId,
     /// The warm bins, then the cold ones.
     bins: [NodeId; 2 * MAX_BINS],
-    occupied: u128,
+    /// A bit for each bin that has a range, likewise.
+    occupied: [u64; 2],
 }
 
 impl FreeRanges {
@@ -41,11 +42,12 @@ impl FreeRanges {
             unused: 0,
             by_address: 0,
             bins: [0; 2 * MAX_BINS],
-            occupied: 0,
+            occupied: [0; 2],
         }
     }
 
     /// Whether `count` ranges fit, so that `insert` cannot fail.
+    #[inline]
     pub(super) fn has_room_for(&self, count: usize) -> bool {
         count < self.nodes.len()
     }
@@ -81,12 +83,14 @@ impl FreeRanges {
         free_table(old.nodes, source);
     }
 
+    #[inline]
     pub(super) fn span(&self, id: NodeId) -> Range<usize> {
         let node = &self.nodes[id as usize];
         node.start..node.start + node.size
     }
 
     /// The last range that starts at or below `addr`, and the first that starts above it.
+    #[inline]
     pub(super) fn around(&self, addr: usize) -> [Option<NodeId>; 2] {
         let found = ByAddress.around(&self.nodes, self.by_address, |node| node.start > addr);
         found.map(|id| (id != 0).then_some(id))
@@ -108,19 +112,32 @@ impl FreeRanges {
 
     /// The smallest warm range of at least `size` bytes, or else the smallest cold one.
     pub(super) fn best_fit(&self, size: usize) -> Option<NodeId> {
-        let large_enough = u128::from(u64::MAX << self.plan.bin_of(size));
-        let mut bins = self.occupied & (large_enough << MAX_BINS | large_enough);
-        while bins != 0 {
-            let root = self.bins[bins.trailing_zeros() as usize];
-            match BySize.around(&self.nodes, root, |node| node.size >= size) {
-                [_, 0] => bins &= bins - 1,
-                [_, id] => return Some(id),
+        let large_enough = u64::MAX << self.plan.bin_of(size);
+        for (first_bin, occupied) in [0, MAX_BINS].into_iter().zip(self.occupied) {
+            let mut bins = occupied & large_enough;
+            while bins != 0 {
+                let root = self.bins[first_bin + bins.trailing_zeros() as usize];
+                match BySize.around(&self.nodes, root, |node| node.size >= size) {
+                    [_, 0] => bins &= bins - 1,
+                    [_, id] => return Some(id),
+                }
             }
         }
         None
     }
 
     pub(super) fn insert(&mut self, span: Range<usize>, offer: Offer) -> NodeId {
+        self.insert_between(self.around(span.start), span, offer)
+    }
+
+    /// For a caller that has just asked `around` for the range's start.
+    #[inline]
+    pub(super) fn insert_between(
+        &mut self,
+        neighbours: [Option<NodeId>; 2],
+        span: Range<usize>,
+        offer: Offer,
+    ) -> NodeId {
         let id = if self.unused == 0 {
             self.last += 1;
             self.last
@@ -129,7 +146,12 @@ impl FreeRanges {
             core::mem::replace(&mut self.unused, next)
         };
         self.place(id, span, offer);
-        self.by_address = ByAddress.insert(&mut self.nodes, self.by_address, id);
+        ByAddress.insert(
+            &mut self.nodes,
+            &mut self.by_address,
+            id,
+            neighbours.map(|it| it.unwrap_or(0)),
+        );
         id
     }
 
@@ -141,10 +163,11 @@ impl FreeRanges {
 
     pub(super) fn remove(&mut self, id: NodeId) {
         self.leave_bin(id);
-        self.by_address = ByAddress.remove(&mut self.nodes, self.by_address, id);
+        ByAddress.remove(&mut self.nodes, &mut self.by_address, id);
         self.nodes[id as usize].bin = core::mem::replace(&mut self.unused, id);
     }
 
+    #[inline(always)]
     fn place(&mut self, id: NodeId, span: Range<usize>, offer: Offer) {
         let node = &mut self.nodes[id as usize];
         (node.start, node.size, node.bin) = (span.start, span.len(), 0);
@@ -154,15 +177,18 @@ impl FreeRanges {
             Offer::Withheld => return,
         };
         node.bin = bin as u32 + 1;
-        self.bins[bin] = BySize.insert(&mut self.nodes, self.bins[bin], id);
-        self.occupied |= 1 << bin;
+        let is_past = |node: &Node| {
+            (node.size > span.len()) | (node.size == span.len()) & (node.start > span.start)
+        };
+        let neighbours = BySize.around(&self.nodes, self.bins[bin], is_past);
+        BySize.insert(&mut self.nodes, &mut self.bins[bin], id, neighbours);
+        self.occupied[bin / MAX_BINS] |= 1 << (bin % MAX_BINS);
     }
 
+    #[inline(always)]
     fn leave_bin(&mut self, id: NodeId) {
         let Some(bin) = (self.nodes[id as usize].bin as usize).checked_sub(1) else { return };
-        self.bins[bin] = BySize.remove(&mut self.nodes, self.bins[bin], id);
-        if self.bins[bin] == 0 {
-            self.occupied &= !(1 << bin);
-        }
+        BySize.remove(&mut self.nodes, &mut self.bins[bin], id);
+        self.occupied[bin / MAX_BINS] &= !(u64::from(self.bins[bin] == 0) << (bin % MAX_BINS));
     }
 }

@@ -1,6 +1,7 @@
 //! Treaps over a table of free ranges. Each range can be in two: by address and by size.
 
 use crate::sys::Zeroable;
+use core::hint::select_unpredictable;
 
 /// An index into the table. Zero is no node.
 pub(super) type NodeId = u32;
@@ -11,7 +12,15 @@ pub(super) struct Node {
     pub(super) size: usize,
     /// One more than the node's bin, or zero if it is in none. Unused nodes chain through it.
     pub(super) bin: u32,
-    children: [[NodeId; 2]; 2],
+    /// By order.
+    links: [Links; 2],
+}
+
+/// With a link to the parent, a node is added or removed in a few steps, whatever the tree's size.
+#[derive(Clone, Copy, Default)]
+struct Links {
+    children: [NodeId; 2],
+    parent: NodeId,
 }
 
 // SAFETY: every field is made of integers.
@@ -30,72 +39,75 @@ fn priority(id: NodeId) -> u32 {
 }
 
 impl Order {
-    fn child(self, nodes: &[Node], id: NodeId, right: bool) -> NodeId {
-        nodes[id as usize].children[self as usize][usize::from(right)]
+    #[inline(always)]
+    fn links(self, nodes: &mut [Node], id: NodeId) -> &mut Links {
+        &mut nodes[id as usize].links[self as usize]
     }
 
-    fn set_child(self, nodes: &mut [Node], id: NodeId, right: bool, child: NodeId) {
-        nodes[id as usize].children[self as usize][usize::from(right)] = child;
-    }
-
-    fn goes_right(self, nodes: &[Node], id: NodeId, of: NodeId) -> bool {
-        let (node, other) = (&nodes[id as usize], &nodes[of as usize]);
-        match self {
-            Self::ByAddress => node.start > other.start,
-            Self::BySize => (node.size, node.start) > (other.size, other.start),
+    /// Adds `id` between two neighbours, which [`around`](Self::around) has found.
+    #[inline(always)]
+    pub(super) fn insert(
+        self,
+        nodes: &mut [Node],
+        root: &mut NodeId,
+        id: NodeId,
+        [before, after]: [NodeId; 2],
+    ) {
+        // One of two neighbours is always below the other, and has no child on the side between.
+        let is_right = before != 0 && self.links(nodes, before).children[1] == 0;
+        let mut parent = if is_right { before } else { after };
+        *self.links(nodes, id) = Links { children: [0, 0], parent };
+        match parent {
+            0 => *root = id,
+            _ => self.links(nodes, parent).children[usize::from(is_right)] = id,
+        }
+        while parent != 0 && priority(id) > priority(parent) {
+            self.lift(nodes, root, id);
+            parent = self.links(nodes, id).parent;
         }
     }
 
-    /// Returns the new root.
-    pub(super) fn insert(self, nodes: &mut [Node], root: NodeId, id: NodeId) -> NodeId {
-        if root == 0 {
-            nodes[id as usize].children[self as usize] = [0, 0];
-            return id;
-        }
-        let right = self.goes_right(nodes, id, root);
-        let child = self.insert(nodes, self.child(nodes, root, right), id);
-        if child == id && priority(id) > priority(root) {
-            self.set_child(nodes, root, right, self.child(nodes, id, !right));
-            self.set_child(nodes, id, !right, root);
-            return id;
-        }
-        self.set_child(nodes, root, right, child);
-        root
-    }
-
-    /// Returns the new root. `id` is in the tree.
-    pub(super) fn remove(self, nodes: &mut [Node], root: NodeId, id: NodeId) -> NodeId {
-        let joined = self.join(nodes, self.child(nodes, id, false), self.child(nodes, id, true));
-        if root == id {
-            return joined;
-        }
-        let mut parent = root;
+    /// `id` is in the tree.
+    #[inline(always)]
+    pub(super) fn remove(self, nodes: &mut [Node], root: &mut NodeId, id: NodeId) {
         loop {
-            let right = self.goes_right(nodes, id, parent);
-            match self.child(nodes, parent, right) {
-                child if child == id => break self.set_child(nodes, parent, right, joined),
-                child => parent = child,
+            let Links { children: [left, right], parent } = *self.links(nodes, id);
+            if left == 0 || right == 0 {
+                return self.replace_child(nodes, root, parent, id, left | right);
             }
+            self.lift(nodes, root, if priority(left) > priority(right) { left } else { right });
         }
-        root
     }
 
-    fn join(self, nodes: &mut [Node], low: NodeId, high: NodeId) -> NodeId {
-        if low == 0 || high == 0 {
-            low | high
-        } else if priority(low) > priority(high) {
-            let joined = self.join(nodes, self.child(nodes, low, true), high);
-            self.set_child(nodes, low, true, joined);
-            low
-        } else {
-            let joined = self.join(nodes, low, self.child(nodes, high, false));
-            self.set_child(nodes, high, false, joined);
-            high
-        }
+    /// Rotates `id` above its parent.
+    fn lift(self, nodes: &mut [Node], root: &mut NodeId, id: NodeId) {
+        let parent = self.links(nodes, id).parent;
+        let Links { children, parent: grandparent } = *self.links(nodes, parent);
+        let side = usize::from(children[1] == id);
+        let inner = core::mem::replace(&mut self.links(nodes, id).children[1 - side], parent);
+        self.links(nodes, parent).children[side] = inner;
+        // Node zero is no node, so its links may be written.
+        self.links(nodes, inner).parent = parent;
+        self.links(nodes, parent).parent = id;
+        self.replace_child(nodes, root, grandparent, parent, id);
+    }
+
+    #[inline(always)]
+    fn replace_child(
+        self,
+        nodes: &mut [Node],
+        root: &mut NodeId,
+        parent: NodeId,
+        old: NodeId,
+        new: NodeId,
+    ) {
+        self.links(nodes, new).parent = parent;
+        let children = &mut self.links(nodes, parent).children;
+        *(if parent == 0 { root } else { &mut children[usize::from(children[1] == old)] }) = new;
     }
 
     /// The last node for which `is_past` is false, and the first for which it is true.
-    #[inline]
+    #[inline(always)]
     pub(super) fn around(
         self,
         nodes: &[Node],
@@ -105,8 +117,13 @@ impl Order {
         let (mut found, mut id) = ([0, 0], root);
         while id != 0 {
             let past = is_past(&nodes[id as usize]);
-            found[usize::from(past)] = id;
-            id = self.child(nodes, id, !past);
+            // Which way it goes is a toss-up, so a branch would mostly be mispredicted.
+            found = [
+                select_unpredictable(past, found[0], id),
+                select_unpredictable(past, id, found[1]),
+            ];
+            let [left, right] = nodes[id as usize].links[self as usize].children;
+            id = select_unpredictable(past, left, right);
         }
         found
     }

@@ -22,7 +22,7 @@ pub(super) use ranges::Ranged;
 
 use super::page_map::PageMap;
 use crate::host::geometry::{CLASS_COUNT, MOST_SHARDS, UNIT};
-use crate::layer::{Buffered, Limited};
+use crate::layer::{Buffered, DivisionPlan, Limited};
 use crate::records::{IdStack, LazyRecord};
 use crate::source::{AllocError, Block, Host, Request, Source, Usage};
 use crate::sys::Locked;
@@ -112,7 +112,9 @@ impl<B: Source<Space = Host>> Shards<B> {
     fn make(&self, number: usize) -> Result<&Shard<B>, AllocError> {
         let new = || Shard {
             number,
-            buffered: Buffered::new(self.limited, UNIT).with_segment_size(self.segment_size).into(),
+            buffered: Buffered::with_plan(self.limited, UNIT, const { DivisionPlan::fine(UNIT) })
+                .with_segment_size(self.segment_size)
+                .into(),
             inbox: Inbox::new().into(),
             slabs: SlabLists { listed: array_of!(IdStack::new()), unused_records: IdStack::new() }
                 .into(),
