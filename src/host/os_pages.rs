@@ -38,12 +38,16 @@ pub(super) fn is_address_space_capped() -> bool {
 }
 
 /// Segments double with the heap. Even the first is large, since blocks cannot cross an edge.
-/// Under a cap on address space they stay small, so that stacks and records find room.
+/// Under a cap on address space they start small and stay so. Each shard has an unused end, and
+/// stacks and records have to find room beside all of those.
 pub(crate) fn segment_size(request: usize, reserved: usize) -> usize {
     let cap = memory::address_space_cap();
     IS_CAPPED.store(cap != usize::MAX, Relaxed);
-    let modest = (cap / 64).max(request.saturating_mul(8));
-    reserved.max(64 << 20).min(modest).clamp(4 << 20, 256 << 20)
+    let size = match cap {
+        usize::MAX => reserved.max(64 << 20),
+        _ => (cap / 64).max(request.saturating_mul(8)).min(reserved / 2),
+    };
+    size.clamp(4 << 20, 256 << 20)
 }
 
 impl OsPages {

@@ -130,7 +130,7 @@ fn release_locks(in_child: bool) {
     #[cfg(target_os = "linux")]
     aside::unlock_after_fork();
     HEAP.retry().unlock_after_fork(in_child);
-    HEAP.unlock_after_fork();
+    HEAP.unlock_after_fork(in_child);
     history::TIMELINE.unlock_after_fork();
     upkeep::unlock_after_fork(in_child);
     hooks::unlock_after_fork();

@@ -5,6 +5,9 @@ use crate::harness::{Case, case, wait_until};
 use crate::limit::fill_to;
 use crate::os::{self, resident};
 use crate::{HEAP, KIB, MIB};
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
@@ -22,6 +25,9 @@ pub fn cases() -> Vec<Case> {
         case(survivors_pin_little).only_if(!cfg!(feature = "checked")),
         case(locked_pages_are_not_taken_for_zero),
         case(the_os_refuses_and_the_heap_goes_on),
+        case(scattered_purges_make_few_mappings).only_if(!cfg!(feature = "checked")),
+        case(a_huge_page_is_split_when_a_part_of_it_goes),
+        case(the_limit_bounds_it_when_all_is_locked),
     ];
     cases.map(|case| case.pooled().native()).into()
 }
@@ -145,4 +151,50 @@ fn the_os_refuses_and_the_heap_goes_on() {
         assert!(obtained >= 120 * MIB, "{obtained} in blocks of {size}");
     }
     assert!(HEAP.stats().num_failures > 0);
+}
+
+fn scattered_purges_make_few_mappings() {
+    let mappings = || fs::read_to_string("/proc/self/maps").unwrap().lines().count();
+    let before = mappings();
+    // Written blocks earn huge pages, whose advice is what splits a mapping.
+    let mut blocks = Block::many(12 * KIB, 64 * MIB);
+    blocks.extend((0..80_000).map(|_| Block::try_new(12 * KIB, 8).unwrap()));
+    blocks.retain(|block| block.span().start % (4 * MIB) >= 200 * KIB);
+    assert!(HEAP.trim() >= 16 * MIB);
+    assert!(mappings() < before + 120, "{} from {before}", mappings());
+}
+
+fn a_huge_page_is_split_when_a_part_of_it_goes() {
+    const IS_HUGE: u64 = 1 << 22;
+    let word = |file: &File, index: u64| {
+        let mut bytes = [0; 8];
+        file.read_exact_at(&mut bytes, index * 8).map(|()| u64::from_ne_bytes(bytes))
+    };
+    let Ok(flags) = File::open("/proc/kpageflags") else {
+        return println!("only root may read the flags of pages");
+    };
+    let map = File::open("/proc/self/pagemap").unwrap();
+    let mut blocks = Block::many(2 * KIB, 128 * MIB);
+    let mut index = 0..;
+    blocks.retain(|_| index.next().unwrap() % 400 == 0);
+    HEAP.trim();
+    // SAFETY: it only reads a setting.
+    let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let frame_of = |block: &Block| word(&map, (block.span().start / page_size) as u64).unwrap();
+    let frames = blocks.iter().map(|block| frame_of(block) & ((1 << 55) - 1));
+    let huge = frames.filter(|&frame| word(&flags, frame).unwrap() & IS_HUGE != 0);
+    let whole = BTreeSet::from_iter(huge.map(|frame| frame as usize * page_size / (2 * MIB))).len();
+    assert!(whole <= 8, "{whole} of 64 huge pages are whole");
+}
+
+fn the_limit_bounds_it_when_all_is_locked() {
+    // SAFETY: locking changes no contents.
+    if unsafe { libc::mlockall(libc::MCL_CURRENT | libc::MCL_FUTURE) } != 0 {
+        return println!("this user may not lock that much");
+    }
+    let before = resident();
+    assert!(before < 24 * MIB, "{before} at the start");
+    HEAP.set_limit(Some(48 * MIB));
+    let _blocks = [300, 50 * KIB, 3 * MIB].map(|size| Block::many(size, 10 * MIB));
+    assert!(resident() - before <= 48 * MIB, "{} from {before}", resident());
 }

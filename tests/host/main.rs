@@ -17,6 +17,8 @@ mod device;
 mod footprint;
 #[cfg(target_os = "linux")]
 mod fork;
+#[cfg(target_os = "linux")]
+mod growth;
 mod harness;
 #[cfg(target_os = "linux")]
 mod helpers;
@@ -33,6 +35,8 @@ mod refusal;
 #[cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
 #[cfg(not(target_feature = "crt-static"))]
 mod sandbox;
+#[cfg(target_os = "linux")]
+mod shards;
 mod soak;
 mod stress;
 mod tracking;
@@ -60,6 +64,8 @@ fn main() -> std::process::ExitCode {
         #[cfg(target_os = "linux")]
         fork::cases(),
         #[cfg(target_os = "linux")]
+        growth::cases(),
+        #[cfg(target_os = "linux")]
         helpers::cases(),
         lifecycle::cases(),
         limit::cases(),
@@ -72,6 +78,8 @@ fn main() -> std::process::ExitCode {
         #[cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
         #[cfg(not(target_feature = "crt-static"))]
         sandbox::cases(),
+        #[cfg(target_os = "linux")]
+        shards::cases(),
         soak::cases(),
         stress::cases(),
         tracking::cases(),

@@ -155,8 +155,8 @@ impl<B: Source<Space = Host>> Heap<B> {
         self.shards().lock_for_fork();
     }
 
-    pub(crate) fn unlock_after_fork(&self) {
-        self.shards().unlock_after_fork();
+    pub(crate) fn unlock_after_fork(&self, in_child: bool) {
+        self.shards().unlock_after_fork(in_child);
         self.reclaiming.unlock_after_fork();
     }
 }

@@ -79,9 +79,16 @@ pub(super) fn after_slow_call(own: Option<Owned<'_>>) {
 /// After the limit was lowered or overdrawn, free memory must not be kept for reuse.
 #[cold]
 fn get_under_limit(own: Option<Owned<'_>>) {
+    /// Free bytes past which a sweep is worth it. Not zero after one that found only parts of pages.
+    static WORTH_A_SWEEP: AtomicUsize = AtomicUsize::new(0);
     own.inspect(|&own| HEAP.release_own_pages(own));
-    if HEAP.shards().cached_bytes() != 0 {
-        HEAP.shards().give_back(HEAP.limited().held().saturating_sub(HEAP.limited().cap()));
+    let (cached, worth) = (HEAP.shards().cached_bytes(), WORTH_A_SWEEP.load(Relaxed));
+    if cached > worth {
+        let excess = HEAP.limited().held().saturating_sub(HEAP.limited().cap());
+        let is_stuck = excess != 0 && HEAP.shards().give_back(excess) == 0;
+        WORTH_A_SWEEP.store(if is_stuck { cached + SMALL_CHANGE / 4 } else { 0 }, Relaxed);
+    } else if cached + SMALL_CHANGE < worth {
+        WORTH_A_SWEEP.store(cached, Relaxed);
     }
 }
 

@@ -32,6 +32,11 @@ pub(super) struct Book {
     pub(super) in_use: usize,
     /// A stretch that is being made dense outside the lock, which no sweep may purge meanwhile.
     pub(super) collapsing: Option<Range<usize>>,
+    /// Blocks that are being moved page by page. Their old pages go while they count as committed.
+    pub(super) transfers: usize,
+    /// Past this many segments, a growing block gets its own only if it is very large. Each segment
+    /// is a kernel mapping, and a process may have only some 65,000.
+    pub(super) many_segments: usize,
 }
 
 fn offer_of(segment: &Segment, span: &Range<usize>) -> Offer {
@@ -54,6 +59,8 @@ impl Book {
             committed: 0,
             in_use: 0,
             collapsing: None,
+            transfers: 0,
+            many_segments: 1024,
         }
     }
 

@@ -88,6 +88,14 @@ impl<S: Source> Buffered<S> {
         self
     }
 
+    /// For one of `count` buffers that have to share the process's mappings.
+    pub(crate) fn one_of(self, count: usize) -> Self {
+        let mut book = self.book.lock();
+        book.many_segments = book.many_segments.min((16 << 10) / count);
+        drop(book);
+        self
+    }
+
     /// The source inside.
     pub const fn inner(&self) -> &S {
         &self.inner
@@ -172,9 +180,14 @@ impl<S: Source> Buffered<S> {
         self.book.lock_for_fork();
     }
 
-    pub(crate) fn unlock_after_fork(&self) {
+    pub(crate) fn unlock_after_fork(&self, in_child: bool) {
         self.book.unlock_after_fork();
         self.sweeping.unlock_after_fork();
+        if in_child {
+            // The threads that were at work outside the lock are gone.
+            let mut book = self.book.lock();
+            (book.collapsing, book.transfers) = (None, 0);
+        }
     }
 }
 

@@ -9,16 +9,14 @@ use crate::source::{Addr, AllocError, Block, Paging, Request, Source};
 use crate::sys::Guard;
 use core::ops::Range;
 
-/// Past this many segments, a growing block gets its own only if it is very large. Each segment
-/// is a kernel mapping, and a process may have only some 65,000.
-const MANY_SEGMENTS: usize = 1024;
+/// A growing block of this size gets its own segment however many there are.
 const ALWAYS_ALONE: usize = 64 << 20;
 
 /// The free range for a request, and whether the block is to have its segment to itself.
 #[inline]
 fn find(book: &Book, request: Request, size: usize, align: usize) -> (Option<NodeId>, bool) {
-    let alone =
-        request.is_growing() && (size >= ALWAYS_ALONE || book.segments().len() < MANY_SEGMENTS);
+    let alone = request.is_growing()
+        && (size >= ALWAYS_ALONE || book.segments().len() < book.many_segments);
     (if alone { book.idle_segment_for(size, align) } else { book.best_fit(size, align) }, alone)
 }
 
@@ -215,6 +213,7 @@ impl<S: Source> Buffered<S> {
             || run.end.min(stretch.end) - run.start < size / 4
             || book.segment_at(run.start).first_uncommitted(&stretch).is_some()
             || book.collapsing.is_some()
+            || book.transfers != 0
         {
             return book;
         }

@@ -53,6 +53,7 @@ impl<S: Source> Buffered<S> {
         book.segments_mut()[index].is_exclusive = true;
         book.take(range, &new);
         book.pieces += 1;
+        book.transfers += 1;
         self.unlock(book);
 
         // SAFETY: the caller is not using its block. The new span is whole pages of a segment in
@@ -61,6 +62,7 @@ impl<S: Source> Buffered<S> {
             unsafe { paging.transfer(block.addr, block.size, Addr::new(new.start), paged_size) };
         let mut book = self.book.lock();
         book.pieces -= 1;
+        book.transfers -= 1;
         if let Err(error) = result {
             book.put_back(new.clone());
             self.return_if_idle(book, new.start);

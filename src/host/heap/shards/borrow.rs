@@ -3,13 +3,17 @@
 //! A shard that has run out borrows before the heap grows, so that no shard strands memory. But two
 //! threads that live off one shard slow each other down. So each byte that a shard borrows earns it
 //! the right to grow by a fraction of a byte: a spike moves between threads at almost no cost in
-//! memory, and a thread that borrows all the time soon has enough of its own.
+//! memory, and a thread that borrows all the time soon has enough of its own. Threads that only take
+//! turns would end up with a spike each, so that right lapses while much of the heap is free.
 
 use super::{Shard, Shards};
 use crate::host::geometry::{BORROWED_PER_GROWTH, DENSE_STEP};
 use crate::source::{AllocError, Block, Host, Request, Source};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicUsize, const_fn};
+
+/// How many shards are asked before the heap grows. All are, before a request fails.
+const MOST_LENDERS: usize = 8;
 
 // ORDERING: Relaxed throughout. Threads that race only choose less well.
 pub(super) struct Debt {
@@ -45,6 +49,13 @@ impl<B: Source> Shard<B> {
         self.debt.bytes.load(Relaxed) >= price_of_growth(bytes, is_dense)
     }
 
+    /// Uses up the right to grow for `request`, if the shard has earned it.
+    fn spend_on_growth(&self, request: Request) -> bool {
+        let price = price_of_growth(request.size(), request.is_dense());
+        let rest = self.debt.bytes.load(Relaxed).checked_sub(price);
+        rest.inspect(|&rest| self.debt.bytes.store(rest, Relaxed)).is_some()
+    }
+
     pub(in crate::host::heap) fn note_borrowed(&self, bytes: usize) {
         self.debt.bytes.store(self.debt.bytes.load(Relaxed).saturating_add(bytes), Relaxed);
     }
@@ -74,10 +85,8 @@ impl<B: Source<Space = Host>> Shards<B> {
         wanted: Wanted<'_>,
     ) -> Result<Obtained<'a, B>, AllocError> {
         let request = wanted.request.with_dense((wanted.is_dense)());
-        if own.has_earned_growth(request.size(), request.is_dense()) {
-            let price = price_of_growth(request.size(), request.is_dense());
-            own.debt.bytes.store(own.debt.bytes.load(Relaxed).saturating_sub(price), Relaxed);
-        } else if let Some((block, lender)) = self.borrow(own, wanted) {
+        let may_grow = own.spend_on_growth(request) && !self.has_much_free();
+        if !may_grow && let Some((block, lender)) = self.borrow(own, wanted) {
             own.note_borrowed(block.size);
             own.debt.lender.store(lender.number, Relaxed);
             return Ok((block, lender));
@@ -100,6 +109,13 @@ impl<B: Source<Space = Host>> Shards<B> {
         }
     }
 
+    /// Whether more is free than half of what is in use, and a little for each shard.
+    fn has_much_free(&self) -> bool {
+        let cached = self.cached_bytes();
+        let in_use = self.limited.held().saturating_sub(cached);
+        cached > in_use / 2 + self.iter().count() * 2 * DENSE_STEP
+    }
+
     fn borrow<'a>(&'a self, own: &'a Shard<B>, wanted: Wanted<'_>) -> Option<Obtained<'a, B>> {
         // In a large heap a lender keeps the rest of its newest huge page. Otherwise threads that
         // grow side by side would all crowd into whichever shard grew last.
@@ -109,8 +125,12 @@ impl<B: Source<Space = Host>> Shards<B> {
             |shard: &&Shard<B>| shard.number != own.number && shard.cached_bytes() >= least;
         let last = self.get(own.debt.lender.load(Relaxed)).filter(can_lend);
         last.and_then(|last| self.take_cached(last, wanted)).or_else(|| {
-            let richest = self.others(own).max_by_key(|shard| shard.cached_bytes());
-            self.take_cached(richest.filter(can_lend)?, wanted)
+            let lenders = || self.others(own).filter(can_lend);
+            let richest = lenders().max_by_key(|shard| shard.cached_bytes())?;
+            // The richest may have only small holes.
+            let rest = lenders().filter(|shard| shard.number != richest.number);
+            let mut asked = [richest].into_iter().chain(rest).take(MOST_LENDERS);
+            asked.find_map(|lender| self.take_cached(lender, wanted))
         })
     }
 
@@ -126,19 +146,20 @@ impl<B: Source<Space = Host>> Shards<B> {
     ) -> Result<T, AllocError> {
         let mut result = Err(error);
         for is_last in [false, true] {
-            let (mut wanted, needs_addresses) = match result {
-                Err(AllocError::OverLimit { requested, .. }) if !is_last => {
-                    (requested.max(size), false)
-                }
-                Err(AllocError::OverLimit { .. }) => (usize::MAX, false),
-                Err(error) if error.is_temporary() => (usize::MAX, true),
+            let mut wanted = match result {
+                Err(AllocError::OverLimit { requested, .. }) if !is_last => requested.max(size),
+                Err(error) if error.is_temporary() => usize::MAX,
                 _ => break,
             };
+            let wants_all = wanted == usize::MAX;
             let mut has_asked = false;
             for other in self.others(own) {
-                if wanted != 0 && (needs_addresses || other.cached_bytes() != 0) {
+                // One that shows nothing free may be in the middle of giving it back, and the
+                // sweep waits for that.
+                if wants_all || (wanted != 0 && other.cached_bytes() != 0) {
                     self.empty_inbox(other);
-                    wanted = wanted.saturating_sub(other.buffered.give_back(wanted));
+                    let given = other.buffered.give_back(wanted);
+                    wanted = wanted.saturating_sub(if wants_all { 0 } else { given });
                 }
                 has_asked = true;
             }

@@ -114,6 +114,7 @@ impl<B: Source<Space = Host>> Shards<B> {
             number,
             buffered: Buffered::with_plan(self.limited, UNIT, const { DivisionPlan::fine(UNIT) })
                 .with_segment_size(self.segment_size)
+                .one_of(self.count())
                 .into(),
             inbox: Inbox::new().into(),
             slabs: SlabLists { listed: array_of!(IdStack::new()), unused_records: IdStack::new() }
@@ -172,8 +173,8 @@ impl<B: Source<Space = Host>> Shards<B> {
         self.iter().for_each(|shard| shard.buffered.lock_for_fork());
     }
 
-    pub(super) fn unlock_after_fork(&self) {
-        self.iter().for_each(|shard| shard.buffered.unlock_after_fork());
+    pub(super) fn unlock_after_fork(&self, in_child: bool) {
+        self.iter().for_each(|shard| shard.buffered.unlock_after_fork(in_child));
         self.making.unlock_after_fork();
     }
 }
