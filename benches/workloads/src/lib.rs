@@ -3,6 +3,7 @@
 //! Each gives a checksum that no allocator may change.
 
 mod chain;
+mod cores;
 mod extra;
 mod footprint;
 mod histogram;
@@ -23,15 +24,22 @@ pub struct Suite {
     pub workloads: &'static [Workload],
     /// Whether the whole process's time and peak are the result, or the workloads' own figures.
     pub timed: bool,
+    /// Whether its workloads take a number of threads, and are run with several.
+    pub is_swept: bool,
     pub default_runs: usize,
 }
 
+const fn suite(name: &'static str, workloads: &'static [Workload], default_runs: usize) -> Suite {
+    Suite { name, workloads, timed: true, is_swept: false, default_runs }
+}
+
 pub const SUITES: &[Suite] = &[
-    Suite { name: "speed", workloads: speed::WORKLOADS, timed: true, default_runs: 15 },
-    Suite { name: "extra", workloads: extra::WORKLOADS, timed: true, default_runs: 15 },
-    Suite { name: "scale", workloads: scale::WORKLOADS, timed: true, default_runs: 5 },
-    Suite { name: "tail", workloads: tail::WORKLOADS, timed: false, default_runs: 5 },
-    Suite { name: "footprint", workloads: footprint::WORKLOADS, timed: false, default_runs: 3 },
+    suite("speed", speed::WORKLOADS, 15),
+    suite("extra", extra::WORKLOADS, 15),
+    Suite { is_swept: true, ..suite("cores", cores::WORKLOADS, 7) },
+    suite("scale", scale::WORKLOADS, 5),
+    Suite { timed: false, ..suite("tail", tail::WORKLOADS, 5) },
+    Suite { timed: false, ..suite("footprint", footprint::WORKLOADS, 3) },
 ];
 
 /// A name, and a function that returns the checksum.

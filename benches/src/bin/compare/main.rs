@@ -49,15 +49,19 @@ fn compare() -> Result<()> {
         contenders.push(Contender { name: "control", binary: contenders[baseline].binary.clone() });
     }
     let runs = options.runs.unwrap_or(suite.default_runs);
-    let rows = measure::all(&contenders, &options.workloads, runs)?;
     let columns: Vec<_> = contenders.iter().map(|contender| contender.name).collect();
-    let tables = if suite.timed {
-        tables::timed(&rows, baseline, columns[baseline])
-    } else {
-        tables::reported(&rows)
-    };
     println!("Suite `{}`, profile `{}`, runs of each: {runs}.", suite.name, options.profile);
-    tables.iter().for_each(|table| print!("\n{}", table.markdown(&columns)));
+    let sweep = options.threads.iter().copied().map(Some).collect();
+    for threads in if suite.is_swept { sweep } else { vec![None] } {
+        let rows = measure::all(&contenders, &options.workloads, threads, runs)?;
+        let tables = if suite.timed {
+            tables::timed(&rows, baseline, columns[baseline])
+        } else {
+            tables::reported(&rows)
+        };
+        threads.inspect(|count| println!("\nThreads: {count}."));
+        tables.iter().for_each(|table| print!("\n{}", table.markdown(&columns)));
+    }
     Ok(())
 }
 

@@ -23,7 +23,12 @@ pub struct Row {
 }
 
 /// Goes round the workloads `runs` times, so that a noisy minute falls on all of them alike.
-pub fn all(contenders: &[Contender], workloads: &[&'static str], runs: usize) -> Result<Vec<Row>> {
+pub fn all(
+    contenders: &[Contender],
+    workloads: &[&'static str],
+    threads: Option<usize>,
+    runs: usize,
+) -> Result<Vec<Row>> {
     let empty = |&workload| Row { workload, samples: vec![Vec::new(); contenders.len()] };
     let mut rows: Vec<_> = workloads.iter().map(empty).collect();
     let mut checksums = BTreeMap::new();
@@ -34,8 +39,8 @@ pub fn all(contenders: &[Contender], workloads: &[&'static str], runs: usize) ->
             rng.shuffle(&mut order);
             for &(column, contender) in &order {
                 let name = contender.name;
-                let (sample, checksum) =
-                    once(contender, workload).with_context(|| format!("{workload} on {name}"))?;
+                let (sample, checksum) = once(contender, workload, threads)
+                    .with_context(|| format!("{workload} on {name}"))?;
                 let (first, expected) = *checksums.entry(*workload).or_insert((name, checksum));
                 ensure!(
                     checksum == expected,
@@ -48,9 +53,11 @@ pub fn all(contenders: &[Contender], workloads: &[&'static str], runs: usize) ->
     Ok(rows)
 }
 
-fn once(contender: &Contender, workload: &str) -> Result<(Sample, u64)> {
+fn once(contender: &Contender, workload: &str, threads: Option<usize>) -> Result<(Sample, u64)> {
+    let mut command = Command::new(&contender.binary);
+    command.arg(workload).args(threads.map(|count| count.to_string()));
     let start = Instant::now();
-    let output = Command::new(&contender.binary).arg(workload).stderr(Stdio::inherit()).output()?;
+    let output = command.stderr(Stdio::inherit()).output()?;
     let seconds = start.elapsed().as_secs_f64();
     ensure!(output.status.success(), "the process ended with {}", output.status);
 

@@ -14,6 +14,8 @@ pub struct Options {
     pub workloads: Vec<&'static str>,
     pub peers: Vec<&'static str>,
     pub runs: Option<usize>,
+    /// For a suite that is run with several numbers of threads.
+    pub threads: Vec<usize>,
     pub profile: &'static str,
 }
 
@@ -21,7 +23,7 @@ impl Options {
     /// `None` asks for help.
     pub fn from_command_line() -> Result<Option<Self>> {
         let (mut words, mut peers, mut runs) = (Vec::new(), PEERS.to_vec(), None);
-        let mut profile = "release";
+        let (mut profile, mut threads) = ("release", doubling_to_the_cores()?);
         let mut parser = lexopt::Parser::from_env();
         while let Some(argument) = parser.next()? {
             match argument {
@@ -34,6 +36,13 @@ impl Options {
                 Long("runs") => {
                     let count = parser.value()?.parse::<NonZeroUsize>();
                     runs = Some(count.ok().context("--runs takes a number from 1 up")?.get());
+                }
+                Long("threads") => {
+                    let list = parser.value()?.string()?;
+                    let counts = list.split(',').map(|it| it.trim().parse().map(NonZeroUsize::get));
+                    let counts = counts.collect::<Result<_, _>>().ok();
+                    threads =
+                        counts.context("--threads takes numbers from 1 up, such as 1,4,16")?;
                 }
                 Long("lto") => profile = "lto",
                 Long("help") | Short('h') => return Ok(None),
@@ -50,7 +59,7 @@ impl Options {
             None if first == "build" && names.is_empty() => Vec::new(),
             None => bail!("there is no suite `{first}`\n\n{}", usage()),
         };
-        Ok(Some(Self { suite, workloads, peers, runs, profile }))
+        Ok(Some(Self { suite, workloads, peers, runs, threads, profile }))
     }
 }
 
@@ -58,10 +67,16 @@ pub fn usage() -> String {
     let suites = SUITES.iter().map(|it| format!("\n  {:<10} {}", it.name, names_in(it).join(" ")));
     format!(
         "usage: compare SUITE [WORKLOAD...] [--peers {},{PROFILED}|none] [--runs N] [--lto]\n       \
+         compare cores [WORKLOAD...] [--threads N,N...] [...]\n       \
          compare build [--peers ...] [--lto]\n\nsuites and their workloads:{}",
         PEERS.join(","),
         suites.collect::<String>()
     )
+}
+
+fn doubling_to_the_cores() -> Result<Vec<usize>> {
+    let cores = std::thread::available_parallelism()?.get();
+    Ok((0..).map(|power| 1 << power).take_while(|&count| count < cores).chain([cores]).collect())
 }
 
 fn names_in(suite: &Suite) -> Vec<&'static str> {
