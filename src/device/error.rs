@@ -84,6 +84,10 @@ impl From<Code> for DeviceError {
                  cannot see its launches; use that stream, drop the graph, or capture with \
                  `Stream::capture`",
             ),
+            Code::SHARED_CAPTURE => Self::Unsupported(
+                "the capture has spread over several streams, and the heap cannot tell which will \
+                 launch the graph; capture on one stream",
+            ),
             _ if code.is_sticky() => Self::Sticky { code: code.0 },
             _ => Self::Driver { code: code.0 },
         }

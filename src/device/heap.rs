@@ -175,8 +175,8 @@ impl DeviceHeap {
         cuda_driver(self.card).map(|driver| &driver.context)
     }
 
-    /// The driver's own pool, which serves cudarc unless `millpond-cudarc` does. `None` on a simulated device,
-    /// and on a card with no pools.
+    /// The driver's own pool, which serves cudarc unless `millpond-cudarc` does. `None` on a
+    /// simulated device, and on a card with no pools.
     pub fn driver_pool(&self) -> Option<DriverPool> {
         cuda_driver(self.card).filter(|driver| driver.context.has_async_alloc()).map(DriverPool)
     }

@@ -2,19 +2,20 @@
 //!
 //! They panic where the heap cannot put the work in order, since they cannot return an error.
 
-use super::cuda::{current_context, every_stream_of, private_twin, raw_stream};
+use super::cuda::{private_twin, raw_stream};
 use super::engine::allocation::Allocation;
 use super::engine::driver::{Access, Code, RawStream};
 use super::engine::store::Store;
 use super::heap::cuda_driver;
+use super::peer;
 use super::stream::cuda_stream;
 use super::{DeviceBuffer, DeviceError, DeviceView, DeviceViewMut, KernelArg, PinnedBuffer};
 use cudarc::driver::sys::{CUdeviceptr, CUstreamCaptureStatus};
 use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, HostSlice, SyncOnDrop,
 };
+use std::slice;
 use std::sync::Arc;
-use std::{ptr, slice};
 
 /// Orders the work that cudarc is about to queue on `stream`.
 fn prepare<'a>(
@@ -54,11 +55,19 @@ fn prepare<'a>(
 
 /// The traits cannot return an error, and work that went ahead would give wrong data.
 #[track_caller]
-fn or_panic(prepared: Result<SyncOnDrop<'_>, DeviceError>) -> SyncOnDrop<'_> {
+fn or_panic<'a>(
+    prepared: Result<SyncOnDrop<'a>, DeviceError>,
+    card: &Store,
+    stream: &CudaStream,
+) -> SyncOnDrop<'a> {
+    let is_ours = || cuda_driver(card).is_some_and(|driver| driver.owns(stream));
     match prepared {
         Ok(guard) => guard,
-        // No work can run any more, and the driver says so itself.
-        Err(DeviceError::Forked | DeviceError::Sticky { .. }) => SyncOnDrop::Sync(None),
+        // In these two the stream runs no work any more, and the driver says so itself.
+        Err(DeviceError::Forked) => SyncOnDrop::Sync(None),
+        Err(DeviceError::Sticky { .. }) if is_ours() && card.gpu.health().is_err() => {
+            SyncOnDrop::Sync(None)
+        }
         Err(error) => panic!("millpond cannot lend a buffer to this cudarc stream: {error}"),
     }
 }
@@ -67,27 +76,35 @@ impl<T> DeviceView<'_, T> {
     #[track_caller]
     fn pointer<'a>(self, stream: &'a CudaStream, access: Access) -> (CUdeviceptr, SyncOnDrop<'a>) {
         let (allocation, card) = (&self.buffer.allocation, self.buffer.lane().store);
-        let prepared = prepare(allocation, card, stream, access);
-        let guard = or_panic(prepared.and_then(|guard| match access {
-            Access::Read => self.note_peer_copy(stream).map(|()| guard),
-            Access::Write => Ok(guard),
-        }));
-        (self.span().start as CUdeviceptr, guard)
+        let prepared = match (access, peer::take_source()) {
+            (Access::Write, Some(source)) if is_default(stream) => {
+                prepare_for_source_stream(allocation, card, stream, source)
+            }
+            (Access::Write, _) => prepare(allocation, card, stream, access),
+            (Access::Read, _) => prepare(allocation, card, stream, access).and_then(|guard| {
+                peer::note_if_source(allocation, self.buffer.lane(), stream).map(|()| guard)
+            }),
+        };
+        (self.span().start as CUdeviceptr, or_panic(prepared, card, stream))
     }
+}
 
-    /// For a copy between contexts, cudarc asks for the source's address on the source's own
-    /// stream, and then reads it on the destination's. Only the current context gives that away.
-    fn note_peer_copy(self, stream: &CudaStream) -> Result<(), DeviceError> {
-        let own = self.buffer.lane().queue.as_deref().and_then(cuda_stream);
-        if !own.is_some_and(|own| ptr::eq(&**own, stream)) {
-            return Ok(());
-        }
-        let current = current_context()?;
-        if !current.is_null() && current != stream.context().cu_ctx() {
-            let readers = every_stream_of(current)?.ok_or(DeviceError::ForeignContext)?;
-            self.buffer.allocation.note_read_on(&readers);
-        }
-        Ok(())
+fn is_default(stream: &CudaStream) -> bool {
+    matches!(raw_stream(stream), RawStream::LEGACY | RawStream::PER_THREAD)
+}
+
+/// Like `prepare` for a write that may land on `source` instead, so the host waits on both sides.
+fn prepare_for_source_stream(
+    allocation: &Allocation,
+    card: &'static Store,
+    stream: &CudaStream,
+    source: &'static CudaStream,
+) -> Result<SyncOnDrop<'static>, DeviceError> {
+    allocation.settle(Access::Write)?;
+    match prepare(allocation, card, stream, Access::Write)? {
+        SyncOnDrop::Sync(None) => Ok(SyncOnDrop::Sync(Some(source))),
+        // A guard can wait for only one stream.
+        _ => Err(DeviceError::ForeignContext),
     }
 }
 
@@ -161,7 +178,7 @@ impl<T> HostSlice<T> for PinnedBuffer<T> {
     }
 
     unsafe fn stream_synced_slice<'a>(&'a self, on: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
-        let guard = or_panic(prepare(&self.allocation, self.card, on, Access::Read));
+        let guard = or_panic(prepare(&self.allocation, self.card, on, Access::Read), self.card, on);
         // SAFETY: the elements are initialised, and the caller uses them only on the stream.
         (unsafe { slice::from_raw_parts(self.start(), self.len()) }, guard)
     }
@@ -170,7 +187,8 @@ impl<T> HostSlice<T> for PinnedBuffer<T> {
         &'a mut self,
         on: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        let guard = or_panic(prepare(&self.allocation, self.card, on, Access::Write));
+        let guard =
+            or_panic(prepare(&self.allocation, self.card, on, Access::Write), self.card, on);
         // SAFETY: as above, and this is the only borrow.
         (unsafe { slice::from_raw_parts_mut(self.start(), self.len()) }, guard)
     }

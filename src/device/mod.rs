@@ -9,6 +9,7 @@ mod heap;
 #[doc(hidden)]
 pub mod hook;
 mod interop;
+mod peer;
 mod pinned;
 pub(crate) mod report;
 mod shortage;

@@ -45,7 +45,7 @@ pub(crate) struct Card {
     pub waits: usize,
     pub time: Duration,
     pub is_active: bool,
-    /// How many streams are being captured.
+    /// How many captures are running.
     pub captures: usize,
     pub used: usize,
     pub stranded: usize,

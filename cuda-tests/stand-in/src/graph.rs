@@ -37,6 +37,8 @@ pub(crate) struct Capture {
     work: Option<Vec<Work>>,
     mode: u32,
     thread: ThreadId,
+    /// Whether the capture began on this stream.
+    is_first: bool,
 }
 
 impl Capture {
@@ -61,6 +63,35 @@ impl Card {
             }
         }
         Ok(())
+    }
+
+    /// `stream` waits for an event of the capture of `other`, which pulls it into that capture.
+    /// A stream's work is part of the graph once the first stream has waited for it in turn.
+    pub fn join_capture(&mut self, stream: usize, other: usize) -> Status {
+        let theirs = self.streams[other].capture.as_ref().ok_or(INVALID_VALUE)?;
+        let branch = Capture { work: Some(Vec::new()), is_first: false, ..*theirs };
+        let Some(own) = &mut self.streams[stream].capture else {
+            self.streams[stream].capture = Some(branch);
+            return Ok(());
+        };
+        if own.graph != branch.graph {
+            return own.invalidate(CAPTURE_MERGE);
+        }
+        if own.is_first && stream != other {
+            let theirs = self.streams[other].capture.as_mut().and_then(|it| it.work.as_mut());
+            let work = theirs.map(std::mem::take).ok_or(CAPTURE_INVALIDATED)?;
+            let own = self.streams[stream].capture.as_mut().ok_or(INVALID_VALUE)?;
+            return work.into_iter().try_for_each(|work| own.add(work));
+        }
+        Ok(())
+    }
+
+    /// Takes the other streams out of a capture that has ended.
+    fn end_branches(&mut self, graph: usize) -> Status {
+        let take = |stream: &mut stream::Stream| stream.capture.take_if(|it| it.graph == graph);
+        let branches: Vec<_> = self.streams.iter_mut().filter_map(take).collect();
+        let is_joined = |branch: &Capture| branch.work.as_ref().is_some_and(Vec::is_empty);
+        if branches.iter().all(is_joined) { Ok(()) } else { Err(CAPTURE_UNJOINED) }
     }
 
     fn add_graph(&mut self, work: Vec<Work>) -> usize {
@@ -107,7 +138,8 @@ export! {
             _ if stream <= LEGACY => Err(CAPTURE_UNSUPPORTED),
             Some(_) => Err(ILLEGAL_STATE),
             capture => {
-                *capture = Some(Capture { graph, work: Some(vec![]), mode, thread: thread::current().id() });
+                let (work, thread) = (Some(Vec::new()), thread::current().id());
+                *capture = Some(Capture { graph, work, mode, thread, is_first: true });
                 card.captures += 1;
                 Ok(())
             }
@@ -117,8 +149,9 @@ export! {
     fn cuStreamEndCapture(stream: usize, out: Out<usize>) {
         let mut card = current_card()?;
         let index = card.stream(stream)?;
-        let capture = card.streams[index].capture.take().ok_or(ILLEGAL_STATE)?;
+        let capture = card.streams[index].capture.take_if(|it| it.is_first).ok_or(ILLEGAL_STATE)?;
         card.captures -= 1;
+        card.end_branches(capture.graph)?;
         if capture.mode != RELAXED && capture.thread != thread::current().id() {
             return Err(CAPTURE_WRONG_THREAD);
         }
@@ -131,7 +164,7 @@ export! {
     fn cuStreamGetCaptureInfo_v2(
         stream: usize,
         status: Out<u32>,
-        _id: usize,
+        id: Out<u64>,
         graph: Out<usize>,
         _dependencies: usize,
         _count: usize,
@@ -139,7 +172,8 @@ export! {
         let mut card = card_of_stream(stream)?;
         let index = card.stream(stream)?;
         let Some(capture) = &card.streams[index].capture else { return status.set(0) };
-        graph.set(capture.graph)?;
+        // Either may be null.
+        let _ = (id.set(capture.graph as u64), graph.set(capture.graph));
         status.set(if capture.work.is_some() { 1 } else { 2 })
     }
 

@@ -16,6 +16,7 @@
 mod blas;
 mod card;
 mod control;
+#[path = "../../../src/device/sim/costs.rs"]
 mod costs;
 mod device;
 mod graph;
@@ -49,6 +50,8 @@ const ILLEGAL_ADDRESS: Code = 700;
 const NOT_SUPPORTED: Code = 801;
 const CAPTURE_UNSUPPORTED: Code = 900;
 const CAPTURE_INVALIDATED: Code = 901;
+const CAPTURE_MERGE: Code = 902;
+const CAPTURE_UNJOINED: Code = 904;
 const CAPTURE_ISOLATION: Code = 905;
 const CAPTURE_IMPLICIT: Code = 906;
 const CAPTURED_EVENT: Code = 907;

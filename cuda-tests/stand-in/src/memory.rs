@@ -120,11 +120,11 @@ export! {
         if card.copies_late(host, stream)? { Ok(()) } else { card.synchronize(stream) }
     }
 
-    fn cuMemcpyPeerAsync(to: usize, _into: usize, from: usize, of: usize, size: usize, stream: usize) {
+    fn cuMemcpyPeerAsync(to: usize, into: usize, from: usize, of: usize, size: usize, stream: usize) {
         card_of(of)?.check_range(from, size)?;
-        let mut card = card_of_stream(stream)?;
-        card.check_range(to, size)?;
-        let work = if card.context == of { Work::Copy { from, to, size } } else { Work::Peer { from, to, size } };
-        card.submit(stream, work)
+        card_of(into)?.check_range(to, size)?;
+        let work =
+            if into == of { Work::Copy { from, to, size } } else { Work::Peer { from, to, size } };
+        card_of_stream(stream)?.submit(stream, work)
     }
 }

@@ -220,9 +220,7 @@ export! {
             (Event::Recorded(points), None) => {
                 points.into_iter().try_for_each(|point| card.submit(stream, Work::Wait(point)))
             }
-            (Event::Captured { stream }, Some(_)) if stream == index => Ok(()),
-            // The driver would pull this stream into the capture.
-            (Event::Captured { .. }, _) => Err(NOT_SUPPORTED),
+            (Event::Captured { stream }, _) => card.join_capture(index, stream),
         }
     }
 

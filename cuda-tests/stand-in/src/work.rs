@@ -2,7 +2,7 @@
 
 use crate::card::Card;
 use crate::graph::UserObject;
-use crate::{Status, card_of, stream::Point};
+use crate::{Status, card_of, ordinal_of, stream::Point};
 use std::ops::Range;
 use std::sync::Arc;
 use std::{ptr, slice};
@@ -50,7 +50,7 @@ pub(crate) enum Work {
         n: usize,
         k: usize,
     },
-    /// `from` is on another device.
+    /// One side is on another device.
     Peer {
         from: usize,
         to: usize,
@@ -68,10 +68,11 @@ impl Work {
         let hits = |start: usize, size: usize| start < range.end && range.start < start + size;
         match *self {
             Self::Wait(_) | Self::Spin | Self::Keep(_) | Self::PoolFree(_) => false,
-            Self::Fill { to, size, .. } | Self::Peer { to, size, .. } => hits(to, size),
+            Self::Fill { to, size, .. } => hits(to, size),
             Self::Staged { to, ref bytes } => hits(to, bytes.len()),
             Self::Upload { host: from, to, size }
             | Self::Download { from, host: to, size }
+            | Self::Peer { from, to, size }
             | Self::Copy { from, to, size } => hits(from, size) || hits(to, size),
             Self::Axpy { x, y, count, .. } => hits(x, count * 4) || hits(y, count * 4),
             Self::Gemm { a, b, c, m, n, k } => {
@@ -110,7 +111,10 @@ impl Work {
                 let cell = |at: usize| (0..k).map(|i| a[i * m + at % m] * b[at / m * k + i]).sum();
                 card.write_floats(c, (0..m * n).map(cell))
             }
-            // This is the only place that locks two cards. No test copies both ways at once.
+            // These are the only places that lock two cards. No test copies both ways at once.
+            Self::Peer { from, to, size } if ordinal_of(from) == ordinal_of(card.context) => {
+                card_of(to)?.write(to, &card.read(from, size)?)
+            }
             Self::Peer { from, to, size } => card.write(to, &card_of(from)?.read(from, size)?),
             Self::Spin => Ok(()),
             Self::Keep(object) => {

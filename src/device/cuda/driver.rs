@@ -64,7 +64,8 @@ impl CudaDriver {
     }
 }
 
-// A `RawStream` is valid because its queue has its keeper, or has not been closed. Events are never destroyed.
+// A `RawStream` is valid because its queue has its keeper, or has not been closed. Events are never
+// destroyed.
 impl Driver for CudaDriver {
     fn capacity(&self) -> usize {
         self.capacity
@@ -176,6 +177,12 @@ impl Driver for CudaDriver {
             Err(Code::CAPTURE_IMPLICIT) => Ok(true),
             answer => answer.map(|()| status != none),
         }
+    }
+
+    fn capture_id(&self, stream: RawStream) -> Result<Option<u64>, Code> {
+        // SAFETY: the stream is valid, and the context is bound.
+        let capture = bound(&self.context, || unsafe { optional::capture_of(handle(stream.0)) })?;
+        Ok(capture.map(|(id, _graph)| id))
     }
 
     fn record(&self, stream: RawStream) -> Result<RawEvent, Code> {

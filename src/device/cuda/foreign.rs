@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 /// Another wrapper of the same stream, whose `CudaContext` nobody else has.
 ///
 /// cudarc skips a wait, and reports nothing, if its context object has an error parked from some
-/// earlier drop. No other code can park one here. There is one for each handle, and it is never freed.
+/// earlier drop. No other code can park one here. Each handle has one twin, which is never freed.
 pub(crate) fn private_twin(stream: &CudaStream) -> Result<&'static CudaStream, Code> {
     static TWINS: Mutex<BTreeMap<(usize, usize), &CudaStream>> = Mutex::new(BTreeMap::new());
     let (context, mut twins) =
@@ -62,7 +62,7 @@ pub(crate) fn primary_of(context: CUcontext) -> Result<Option<usize>, Code> {
     Ok(usize::try_from(device).ok().filter(|_| primary == context))
 }
 
-/// All the streams of `context` as one queue, if it is a primary context, which is then kept for good.
+/// All the streams of `context` as one queue, if it is a primary context. It is then kept for good.
 pub(crate) fn every_stream_of(context: CUcontext) -> Result<Option<Arc<Queue>>, Code> {
     static QUEUES: Mutex<BTreeMap<usize, Arc<Queue>>> = Mutex::new(BTreeMap::new());
     let mut queues = QUEUES.lock().unwrap_or_else(PoisonError::into_inner);

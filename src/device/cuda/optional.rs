@@ -19,6 +19,22 @@ const CAPTURE_ACTIVE: u32 = 1;
 const NO_DESTRUCTOR_SYNC: u32 = 1;
 const MOVE_REFERENCE: u32 = 1;
 
+/// The number and the graph of the capture that `stream` is in, if that is running and unbroken.
+///
+/// # Safety
+///
+/// `stream` is valid, and its context is current.
+pub(super) unsafe fn capture_of(stream: CUstream) -> Result<Option<(u64, CUgraph)>, Code> {
+    let (mut status, mut id, mut graph, none) = (0, 0, ptr::null_mut(), ptr::null_mut());
+    // SAFETY: this is the function's signature in `cuda.h`. It writes only to the locals, and takes
+    // null for a result that is not wanted.
+    let code = unsafe {
+        let info: CaptureInfo = look_up("cuStreamGetCaptureInfo_v2").ok_or(Code::NOT_SUPPORTED)?;
+        info(stream, &mut status, &mut id, &mut graph, none, none)
+    };
+    if code == 0 { Ok((status == CAPTURE_ACTIVE).then_some((id, graph))) } else { Err(Code(code)) }
+}
+
 /// Makes `guest` a *user object* of the graph that `stream` is being captured into. The driver
 /// destroys that when the graph and its instances are gone and their launches have run.
 /// After any failure the guest is never dropped.
@@ -32,17 +48,14 @@ pub(super) unsafe fn attach_to_capture(stream: CUstream, guest: Box<dyn Send>) -
         drop(unsafe { Box::from_raw(guest.cast::<Box<dyn Send>>()) });
     }
     let guest = Box::into_raw(Box::new(guest)).cast();
-    let (mut status, mut graph, mut object) = (0, ptr::null_mut(), 0);
+    let mut object = 0;
     let succeeded = |code: u32| (code == 0).then_some(());
-    // SAFETY: these are the functions' signatures in `cuda.h`. Each writes only to the locals, and
-    // takes null for a result that is not wanted. The graph is valid while the capture lasts.
+    // SAFETY: these are the functions' signatures in `cuda.h`. They write only to the local. The
+    // graph is valid while the capture lasts.
     unsafe {
-        let info: CaptureInfo = look_up("cuStreamGetCaptureInfo_v2")?;
         let create: CreateObject = look_up("cuUserObjectCreate")?;
         let retain: RetainObject = look_up("cuGraphRetainUserObject")?;
-        let none = ptr::null_mut();
-        succeeded(info(stream, &mut status, ptr::null_mut(), &mut graph, none, none))?;
-        (status == CAPTURE_ACTIVE).then_some(())?;
+        let (_id, graph) = capture_of(stream).ok()??;
         succeeded(create(&mut object, guest, destroy, 1, NO_DESTRUCTOR_SYNC))?;
         succeeded(retain(graph, object, 1, MOVE_REFERENCE))
     }

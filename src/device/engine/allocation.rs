@@ -5,6 +5,7 @@ use super::driver::{Access, Code, Memory};
 use super::lane::{Lane, Tier};
 use super::ledger::Holder;
 use super::queue::{Capturer, Queue};
+use super::store::Store;
 use super::uses::{Ending, Users};
 use std::mem;
 use std::sync::{Arc, OnceLock};
@@ -115,7 +116,10 @@ impl Allocation {
         match (capturer, grant.lane.store.memory) {
             // The host could be reading the memory when somebody launches that graph.
             (Capturer::Other, Memory::Pinned) => Err(Code::CAPTURING),
-            (Capturer::Other, Memory::Card) => users.join_foreign_graph(queue, access),
+            (Capturer::Other, Memory::Card) => {
+                refuse_shared_capture(grant.lane.store, queue)?;
+                users.join_foreign_graph(queue, access)
+            }
             _ => users.order(queue, access, ending),
         }
     }
@@ -161,6 +165,20 @@ fn refuse_unfinished_graph(lane: &Arc<Lane>) -> Result<(), Code> {
         Some(scope) if Arc::ptr_eq(&scope.lane, lane) => Err(Code::CAPTURING),
         _ => Ok(()),
     }
+}
+
+/// A graph is launched on the stream that began its capture. Once other streams have joined that,
+/// the driver does not say which one it was, so later work could not be put after a launch.
+fn refuse_shared_capture(store: &Store, queue: &Queue) -> Result<(), Code> {
+    let Some(id) = queue.capture_id()? else { return Ok(()) };
+    let lanes = store.lanes();
+    let queues = lanes.iter().filter(|lane| !lane.is_private()).flat_map(|lane| &lane.queue);
+    for other in queues.filter(|other| other.raw != queue.raw) {
+        if other.capture_id()? == Some(id) {
+            return Err(Code::SHARED_CAPTURE);
+        }
+    }
+    Ok(())
 }
 
 impl Drop for Allocation {

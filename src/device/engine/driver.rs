@@ -30,6 +30,8 @@ impl Code {
     pub(crate) const IN_FOREIGN_GRAPH: Self = Self(0x7fff_0002);
     /// Not the driver's: it had no addresses left to reserve.
     pub(crate) const NO_ADDRESSES: Self = Self(0x7fff_0003);
+    /// Not the driver's: somebody else's capture has spread over several streams.
+    pub(crate) const SHARED_CAPTURE: Self = Self(0x7fff_0004);
 
     /// Whether the context is lost until the process restarts. 911, an error of an external
     /// device, only sometimes means that, and then the driver repeats it by itself.
@@ -189,6 +191,11 @@ pub(crate) trait Driver: Any + Send + Sync {
 
     /// Whether work on `stream` would be captured, or would break a capture.
     fn is_capturing(&self, stream: RawStream) -> Result<bool, Code>;
+
+    /// A number that all the streams of one running capture have in common.
+    fn capture_id(&self, _stream: RawStream) -> Result<Option<u64>, Code> {
+        Ok(None)
+    }
 
     /// Marks the work that is on `stream` now.
     fn record(&self, stream: RawStream) -> Result<RawEvent, Code>;

@@ -3,7 +3,7 @@
 use super::allocation::Allocation;
 use super::backend::{Backing, backend_error};
 use super::cache::{Patience, Span};
-use super::driver::Access;
+use super::driver::{Access, Memory};
 use super::lane::{Lane, Tier};
 use super::ledger::Holder;
 use super::store::Store;
@@ -45,20 +45,14 @@ impl Store {
                 }
             }
         };
-        let result = self.retry.persist(size, attempt, || {
-            self.trim();
-            if !matches!(failures.last.get(), Some(AllocError::OverLimit { .. })) {
-                self.gpu.driver.trim_own_pool();
-            }
-        });
+        let result = self.retry.persist(size, attempt, || _ = self.trim());
         self.note_use();
         result
     }
 
     /// If there is no room, gives back first what needs no wait, and then the lane's own.
     fn grow(&self, lane: &Lane, size: usize, failures: &Failures) -> Result<Span, AllocError> {
-        let allocate =
-            || lane.allocate(size, failures).inspect_err(|&error| failures.last.set(Some(error)));
+        let allocate = || lane.allocate(size, failures).inspect_err(|_| failures.note_refusal());
         let is_short = |result: &Result<Span, AllocError>| {
             result.as_ref().is_err_and(|error| error.is_temporary())
         };
@@ -66,6 +60,10 @@ impl Store {
         if is_short(&result) {
             self.gather(false);
             self.try_give_back(Patience::None);
+            result = allocate();
+        }
+        if self.memory == Memory::Card && matches!(result, Err(AllocError::Exhausted { .. })) {
+            self.gpu.driver.trim_own_pool();
             result = allocate();
         }
         if is_short(&result) {

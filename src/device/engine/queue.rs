@@ -94,6 +94,16 @@ impl Queue {
         if is_capturing { Err(Code::CAPTURING) } else { Ok(()) }
     }
 
+    /// `None` outside a capture, and for a stream that the calling thread cannot name.
+    pub(super) fn capture_id(&self) -> Result<Option<u64>, Code> {
+        // As in `fence`, the lock keeps the stream from being closed.
+        let _open = self.scope.lock();
+        if self.name_here() == RawStream::LEGACY || self.end.get().is_some() {
+            return Ok(None);
+        }
+        self.gpu.call(|driver| driver.capture_id(self.raw))
+    }
+
     /// The legacy stream's work follows that of every thread's default stream.
     #[inline]
     fn name_here(&self) -> RawStream {

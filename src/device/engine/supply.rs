@@ -16,13 +16,17 @@ use std::ops::Range;
 pub(super) struct Failures {
     /// The smallest `cuMemAlloc` that failed, and the card's free bytes then.
     allocation: Cell<Option<(usize, usize)>>,
-    pub(super) last: Cell<Option<AllocError>>,
+    is_short: Cell<bool>,
 }
 
 impl Failures {
     /// Whether the card or the limit has refused the request.
     pub(super) fn is_short(&self) -> bool {
-        self.last.get().is_some()
+        self.is_short.get()
+    }
+
+    pub(super) fn note_refusal(&self) {
+        self.is_short.set(true);
     }
 }
 

@@ -152,7 +152,7 @@ impl Driver for SimDriver {
     }
 
     unsafe fn map(&self, start: usize, size: usize, handle: RawHandle) -> Result<(), Code> {
-        self.call_costing(costs::MAP)?.map(start..start + size, handle)
+        self.call_costing(costs::MAP + costs::SET_ACCESS)?.map(start..start + size, handle)
     }
 
     unsafe fn unmap(&self, start: usize, size: usize) -> Result<(), Code> {

@@ -97,3 +97,32 @@ fn a_lack_of_addresses_is_named() {
     let error = stream.zeros::<u8>(100).unwrap_err();
     assert!(error.to_string().contains("no address space"), "{error}");
 }
+
+#[test]
+fn the_drivers_idle_pool_is_taken_with_no_wait() {
+    let gpu = open(48, Backing::Segments);
+    let (stream, cuda) = (gpu.new_stream().unwrap(), gpu.context().unwrap().default_stream());
+    gpu.driver_pool().unwrap().set_release_threshold(u64::MAX).unwrap();
+    // SAFETY: no memory is read.
+    drop(unsafe { cuda.alloc::<u8>(900 * MIB) }.unwrap());
+    cuda.synchronize().unwrap();
+    let before = (STAND_IN.waits)(48);
+    [30 * MIB, 500 * MIB].into_iter().for_each(|size| drop(touched(&stream, size).unwrap()));
+    assert_eq!((STAND_IN.waits)(48), before);
+}
+
+/// On an H200 the driver's own pool grew at 2.2 ms a gibibyte.
+#[test]
+fn mapping_half_a_gibibyte_costs_less_than_the_drivers_pool() {
+    touched(&open(49, Backing::Mapped).default_stream(), 512 * MIB).unwrap();
+    let microseconds = (STAND_IN.microseconds)(49);
+    assert!((1..1100).contains(&microseconds), "{microseconds}");
+}
+
+#[test]
+fn buffers_of_six_mebibytes_fill_the_card() {
+    let gpu = open(51, Backing::Segments);
+    let stream = gpu.default_stream();
+    let all: Vec<_> = std::iter::from_fn(|| touched(&stream, 6 * MIB).ok()).collect();
+    assert!(all.len() * 6 * MIB >= gpu.capacity() / 100 * 97, "{}", all.len());
+}

@@ -160,19 +160,56 @@ fn a_parked_error_does_not_skip_the_wait_for_an_unknown_stream() {
 }
 
 #[test]
-fn a_copy_to_another_context_keeps_its_source() {
-    let ((gpu, near, _), (_, far, _)) = (two_streams(28), two_streams(29));
-    for is_dropped in [true, false] {
-        let (mut source, mut copy) = (near.upload(&[1_u8; 8]).unwrap(), far.zeros(8).unwrap());
-        cuda(&far).memcpy_dtod(&source, &mut copy).unwrap();
-        if is_dropped {
-            drop(source);
-            near.upload(&[2_u8; 8]).unwrap();
-            gpu.trim();
-        } else {
-            near.copy_in(&[2; 8], &mut source).unwrap();
+fn a_copy_to_another_context_keeps_its_order() {
+    let ((gpu, near, _), (far_gpu, far, _)) = (two_streams(28), two_streams(29));
+    let per_thread = far_gpu.stream(&far_gpu.context().unwrap().per_thread_stream()).unwrap();
+    for far in [far, far_gpu.default_stream(), per_thread] {
+        for is_dropped in [true, false] {
+            let (mut source, mut copy) = (near.zeros::<u8>(8).unwrap(), far.zeros(8).unwrap());
+            near.copy_in_pinned(&gpu.pinned_from(&[1; 8]).unwrap(), &mut source).unwrap();
+            cuda(&far).memcpy_dtod(&source, &mut copy).unwrap();
+            if is_dropped {
+                drop(source);
+                near.upload(&[2_u8; 8]).unwrap();
+                gpu.trim();
+            } else {
+                near.copy_in(&[2; 8], &mut source).unwrap();
+            }
+            assert_eq!(far.download(&copy).unwrap(), [1; 8], "{far:?}, dropped: {is_dropped}");
         }
-        assert_eq!(far.download(&copy).unwrap(), [1; 8]);
     }
     assert_eq!([28, 29].map(|device| (STAND_IN.violations)(device)), [0, 0]);
+}
+
+#[test]
+fn a_capture_that_spreads_over_streams_is_refused() {
+    let (_, first, second) = two_streams(30);
+    let (source, mut copy) = (second.upload(&[1_u8; 8]).unwrap(), second.zeros(8).unwrap());
+    let mut branch = || {
+        cuda(&second).join(cuda(&first)).unwrap();
+        let outcome = second.copy(&source, &mut copy);
+        cuda(&first).join(cuda(&second)).unwrap();
+        outcome
+    };
+    let outcomes =
+        [captured_by_cudarc(cuda(&first), &mut branch).1, first.capture(branch).map(drop)];
+    for outcome in outcomes {
+        assert!(outcome.unwrap_err().to_string().contains("several streams"));
+    }
+    let (_, (graph, ())) = captured_by_cudarc(cuda(&first), || {
+        captured_by_cudarc(cuda(&second), || second.copy(&source, &mut copy).unwrap())
+    });
+    graph.launch().unwrap();
+    assert_eq!(second.download(&copy).unwrap(), [1; 8], "captures side by side are fine");
+}
+
+#[test]
+fn pinned_memory_of_a_lost_device_is_not_lent_to_another() {
+    let ((gpu, lost, _), (_, healthy, _)) = (two_streams(31), two_streams(32));
+    let (mut source, mut pinned) = (lost.upload(&[1_u8; 8]).unwrap(), gpu.pinned_zeros(8).unwrap());
+    lost.copy_out_pinned(&source, &mut pinned).unwrap();
+    (STAND_IN.poison)(31, 700);
+    let mut copy = healthy.zeros::<u8>(8).unwrap();
+    assert_panics("ILLEGAL_ADDRESS", || cuda(&healthy).memcpy_htod(&pinned, &mut copy));
+    assert!(cuda(&lost).memcpy_htod(&pinned, &mut source).is_err());
 }
