@@ -85,6 +85,12 @@ impl Helper {
         self.state.store(ABSENT, Relaxed);
     }
 
+    /// For a forked child, while it has one thread.
+    pub(crate) fn enter_child(&self) {
+        self.process.store(0, Relaxed);
+        self.forget();
+    }
+
     /// For the thread, before it looks for work. Returns whether it was called since the last time.
     pub(crate) fn begin_work(&self) -> bool {
         // ORDERING: Acquire pairs with the Release in `summon`.
@@ -96,7 +102,8 @@ impl Helper {
         let end = sys::now().saturating_add(time);
         let is_asleep = || {
             let before = self.state.compare_exchange(WORKING, ASLEEP, Relaxed, Relaxed);
-            before != Err(CALLED)
+            // A child that was forked from this thread has forgotten it, and finds it absent.
+            before.is_ok() || before == Err(ASLEEP)
         };
         while is_asleep() {
             match end.saturating_sub(sys::now()) {

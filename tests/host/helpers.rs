@@ -3,8 +3,10 @@
 use crate::block::Block;
 use crate::harness::{Case, case, wait_until};
 use crate::{HEAP, KIB, MIB, os};
+use millpond::budget::Budget;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc;
+use std::task::{Context, Waker};
 use std::time::Duration;
 use std::{fs, mem, ptr, thread};
 
@@ -19,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         case(they_end_when_idle_and_come_back),
         case(a_busy_program_is_single_threaded_again),
         case(they_keep_no_process_alive),
+        case(they_keep_no_process_alive).env("MILLPOND_BYPASS", "1"),
         case(a_failed_start_is_tried_again),
         case(a_listener_has_the_programs_signal_mask),
         case(a_listeners_fault_reaches_the_handler),
@@ -125,6 +128,9 @@ fn they_keep_no_process_alive() {
                 mem::forget(thread::spawn(|| Block::many(MIB, 29 * MIB)).join());
                 HEAP.set_limit(Some(32 * MIB));
                 mem::forget(HEAP.on_pressure(|_| drop(Block::filled(100))));
+                let mut future = Box::pin(Budget::root().run(std::future::pending::<()>()));
+                assert!(future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+                mem::forget(future);
             } else {
                 assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
             }

@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         case(they_hear_again_while_pressure_lasts),
         case(they_hear_the_shortfall_of_a_new_block),
         case(they_hear_the_shortfall_of_a_resize).pooled().only_if(cfg!(target_os = "linux")),
+        case(they_hear_the_shortfall_of_a_resize).env("MILLPOND_BYPASS", "1"),
         case(free_blocks_in_slabs_are_no_pressure_below_the_brim).pooled(),
         case(one_can_be_added_to_a_full_heap),
         case(what_sleeping_threads_keep_is_no_pressure)

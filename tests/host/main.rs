@@ -13,6 +13,8 @@ mod container;
 mod counters;
 #[cfg(feature = "cuda")]
 mod device;
+#[cfg(windows)]
+mod fibers;
 #[cfg(target_os = "linux")]
 mod footprint;
 #[cfg(target_os = "linux")]
@@ -59,6 +61,8 @@ fn main() -> std::process::ExitCode {
         counters::cases(),
         #[cfg(feature = "cuda")]
         device::cases(),
+        #[cfg(windows)]
+        fibers::cases(),
         #[cfg(target_os = "linux")]
         footprint::cases(),
         #[cfg(target_os = "linux")]

@@ -33,3 +33,13 @@ pub fn cap_address_space(bytes: usize) {
     // SAFETY: the kernel reads one `rlimit`.
     assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
 }
+
+pub fn thread_cpu_time() -> std::time::Duration {
+    // SAFETY: a `timespec` is plain integers, and the call writes one.
+    let time = unsafe {
+        let mut time: libc::timespec = std::mem::zeroed();
+        libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time);
+        time
+    };
+    std::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}

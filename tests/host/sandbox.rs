@@ -6,9 +6,12 @@
 use crate::block::Block;
 use crate::harness::{Case, case, current_case};
 use crate::{HEAP, KIB, MIB, container, helpers, os};
+use millpond::budget::Budget;
 use std::os::unix::process::ExitStatusExt;
+use std::pin::pin;
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Waker};
 use std::time::Duration;
 use std::{panic, thread};
 
@@ -65,12 +68,13 @@ fn number_of(call: &str) -> u32 {
         ($($name:ident)*) => { [$((stringify!($name), libc::$name)),*] };
     }
     let numbers = named! {
-        SYS_brk SYS_clock_gettime SYS_clone SYS_clone3 SYS_close SYS_exit SYS_exit_group SYS_futex
-        SYS_getpid SYS_getpriority SYS_getrandom SYS_gettid SYS_madvise SYS_membarrier SYS_mincore
-        SYS_mmap SYS_mprotect SYS_mremap SYS_munmap SYS_open SYS_openat SYS_prctl SYS_prlimit64
-        SYS_read SYS_restart_syscall SYS_rseq SYS_rt_sigaction SYS_rt_sigprocmask
-        SYS_sched_getaffinity SYS_sched_getparam SYS_sched_getscheduler SYS_sched_setaffinity
-        SYS_sched_setscheduler SYS_set_robust_list SYS_setpriority SYS_sysinfo SYS_tgkill SYS_write
+        SYS_brk SYS_clock_gettime SYS_clock_nanosleep SYS_clone SYS_clone3 SYS_close SYS_exit
+        SYS_exit_group SYS_futex SYS_getpid SYS_getpriority SYS_getrandom SYS_gettid SYS_madvise
+        SYS_membarrier SYS_mincore SYS_mmap SYS_mprotect SYS_mremap SYS_munmap SYS_nanosleep
+        SYS_open SYS_openat SYS_prctl SYS_prlimit64 SYS_read SYS_restart_syscall SYS_rseq
+        SYS_rt_sigaction SYS_rt_sigprocmask SYS_sched_getaffinity SYS_sched_getparam
+        SYS_sched_getscheduler SYS_sched_setaffinity SYS_sched_setscheduler SYS_set_robust_list
+        SYS_setpriority SYS_sysinfo SYS_tgkill SYS_write
     };
     let found = numbers.into_iter().find(|(name, _)| name.strip_prefix("SYS_") == Some(call));
     found.unwrap_or_else(|| panic!("add {call} to the numbers here")).1 as u32
@@ -101,7 +105,7 @@ fn install_filter() {
     }
 }
 
-/// `sleep` would be a call that the heap does not make.
+/// `sleep` would put a call of the tour's own on the list.
 fn park_until(mut condition: impl FnMut() -> bool) {
     while !condition() {
         thread::park_timeout(Duration::from_millis(5));
@@ -121,6 +125,7 @@ fn tour() {
         step.wait();
         grow_and_shrink();
         meet_the_limit();
+        wait_for_a_budget();
         step.wait();
     });
     (0..8).for_each(|_| thread::spawn(|| Block::filled(100).check()).join().unwrap());
@@ -154,4 +159,16 @@ fn meet_the_limit() {
         panic::resume_unwind(Box::new(()))
     });
     assert!(unwound.is_err());
+}
+
+/// The future that has to wait starts the budgets' thread.
+fn wait_for_a_budget() {
+    let parent = Budget::root().child("parent", MIB);
+    let first = parent.try_admit("first", MIB).unwrap();
+    let mut second = pin!(parent.admit("second", MIB));
+    let mut poll = || second.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+    assert!(poll().is_pending());
+    first.enter(|| Block::filled(2 * MIB).check());
+    drop(first);
+    park_until(|| poll().is_ready());
 }

@@ -22,6 +22,8 @@ pub fn cases() -> Vec<Case> {
         case(many_waiters_are_each_refused_once),
         #[cfg(target_os = "linux")]
         case(a_waiter_sleeps_whatever_it_lacks).pooled().native(),
+        #[cfg(target_os = "linux")]
+        case(a_refusal_costs_no_more_in_a_larger_heap).pooled().native(),
     ];
     cases.map(|case| case.env("MILLPOND_REFUSAL_REPORT", "off")).into()
 }
@@ -187,4 +189,28 @@ fn a_waiter_sleeps_whatever_it_lacks() {
     let spinning = (1..=150).filter(|&step| !sleeps(step)).count();
     HEAP.set_limit(None);
     assert_eq!(spinning, 0);
+}
+
+/// The least CPU time of many refusals does not depend on the machine's load. A walk over the slabs
+/// would multiply it by about the ratio of the heaps.
+#[cfg(target_os = "linux")]
+fn a_refusal_costs_no_more_in_a_larger_heap() {
+    let cheapest_refusal = |limit: usize| {
+        let mut blocks = Vec::with_capacity(limit / KIB);
+        HEAP.set_retry(Duration::ZERO);
+        HEAP.set_limit(Some(limit));
+        let mut refill = |_| {
+            blocks.extend(std::iter::from_fn(|| Block::try_new(KIB, 8)));
+            let before = crate::os::thread_cpu_time();
+            assert!(Block::try_new(KIB, 8).is_none());
+            let cost = crate::os::thread_cpu_time() - before;
+            (0..10).for_each(|_| drop(blocks.swap_remove(fastrand::usize(..blocks.len()))));
+            cost
+        };
+        let cheapest = (0..200).map(&mut refill).min().unwrap();
+        HEAP.set_limit(None);
+        cheapest
+    };
+    let [small, large] = [8 * MIB, 256 * MIB].map(cheapest_refusal);
+    assert!(large < 3 * small, "{small:?} became {large:?}");
 }

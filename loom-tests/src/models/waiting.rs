@@ -91,6 +91,26 @@ pub(super) fn what_is_freed_is_kept_for_the_head() {
     });
 }
 
+/// Neither hopeless request waits long enough for a claim of its own to open.
+pub(super) fn hopeless_heads_share_one_claim() {
+    const PATIENCE: Duration = Duration::from_millis(15);
+    explore(1, || {
+        let memory = Memory::new();
+        let retry = Retry::new(Limited::new(&memory, Some(2 * PAGE)), PATIENCE);
+        let user = User(&retry, &memory);
+        user.take(PAGE);
+        let hopeless = || assert!(user.try_take(2 * PAGE).is_none());
+        let second = || (sleep(PATIENCE - BRIEF / 2), hopeless());
+        let small = || {
+            sleep(PATIENCE - BRIEF / 4);
+            retry.set_deadline(FOR_EVER);
+            user.take(PAGE);
+            assert_eq!(retry.waiting_bytes(), 2 * PAGE, "it was held back to the second's end");
+        };
+        both(hopeless, || both(second, small));
+    });
+}
+
 /// The bystander's time runs out first, and yet the thread that has all the memory is refused.
 pub(super) fn the_greatest_grower_is_refused_first() {
     static ADVICE: Advice = Advice {
@@ -208,6 +228,7 @@ models![
     a_head_that_leaves_hands_over,
     a_follower_leaves,
     what_is_freed_is_kept_for_the_head,
+    hopeless_heads_share_one_claim,
     the_greatest_grower_is_refused_first,
     a_fork_leaves_the_parents_queue_whole,
     a_childs_queue_is_empty,

@@ -50,6 +50,10 @@ pub(crate) fn has_other_threads(_ignored: usize) -> bool {
     true
 }
 
+pub(crate) fn has_program_ended() -> bool {
+    false
+}
+
 pub(crate) enum StackSize {
     Small,
     Full,

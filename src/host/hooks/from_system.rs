@@ -15,11 +15,12 @@ use std::alloc::{GlobalAlloc, Layout, System};
 fn serve<R: OnRefusal>(old: usize, size: usize, obtain: impl Fn() -> *mut u8) -> *mut u8 {
     // Where `malloc` is this heap, that is where the system allocator leads.
     let from_system = || NonNull::new(reentry::aside(&obtain)).ok_or_else(|| os_refusal(size));
-    let attempt = || match size.saturating_sub(old) {
+    let growth = size.saturating_sub(old);
+    let attempt = || match growth {
         0 => from_system(),
-        growth => HEAP.limited().charged(growth, from_system),
+        _ => HEAP.limited().charged(growth, from_system),
     };
-    match HEAP.retry().persist(size, attempt, || ()) {
+    match HEAP.retry().persist_resize(size, growth, attempt, || ()) {
         Ok(block) => {
             count(old, size);
             block.as_ptr()

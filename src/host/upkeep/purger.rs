@@ -44,7 +44,7 @@ pub(in crate::host) fn start() {
 
 /// A forked child has no such thread.
 pub(in crate::host) fn forget() {
-    PURGER.forget();
+    PURGER.enter_child();
 }
 
 extern "C" fn run(_: *mut c_void) -> *mut c_void {

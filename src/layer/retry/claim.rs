@@ -9,6 +9,9 @@
 //! | A moment | All wait, and what is freed piles up |
 //! | Longer | May raise use a little above its lowest |
 //! | The whole *quiet time* | All pass for half of that time. Then the claim starts again, with the quiet time doubled, so that slow holders and long jobs both get their turn. |
+//!
+//! A waiter that is refused leaves its claim to the next. If each began anew, a stream of hopeless
+//! requests would never reach the last row.
 
 use core::time::Duration;
 
@@ -22,21 +25,33 @@ const LEAST_SLACK: usize = 256 << 10;
 pub(super) const OPEN: usize = usize::MAX;
 
 pub(super) struct Claim {
-    size: usize,
+    first_quiet: Duration,
     quiet: Duration,
     lowest_use: usize,
     fell_at: Duration,
     open_until: Option<Duration>,
+    ceiling: usize,
 }
 
 impl Claim {
-    pub(super) fn new(size: usize, patience: Duration, in_use: usize, now: Duration) -> Self {
+    pub(super) fn new(patience: Duration, in_use: usize, now: Duration) -> Self {
         let quiet = (patience / 8).clamp(MOMENT, LONGEST_FIRST_QUIET);
-        Self { size, quiet, lowest_use: in_use, fell_at: now, open_until: None }
+        let (lowest_use, fell_at) = (in_use, now);
+        Self { first_quiet: quiet, quiet, lowest_use, fell_at, open_until: None, ceiling: OPEN }
     }
 
-    /// The use up to which later requests may go.
-    pub(super) fn ceiling(&mut self, in_use: usize, now: Duration) -> usize {
+    /// The claim after its waiter was refused, which shows that the long rounds did not help.
+    pub(super) fn left_over(self) -> Self {
+        Self { quiet: self.first_quiet, ..self }
+    }
+
+    /// The use up to which later requests may go, and whether that has risen since the last call.
+    pub(super) fn renew(&mut self, size: usize, in_use: usize, now: Duration) -> (usize, bool) {
+        let ceiling = self.find_ceiling(size, in_use, now);
+        (ceiling, core::mem::replace(&mut self.ceiling, ceiling) < ceiling)
+    }
+
+    fn find_ceiling(&mut self, size: usize, in_use: usize, now: Duration) -> usize {
         if let Some(end) = self.open_until {
             if now < end {
                 return OPEN;
@@ -45,14 +60,12 @@ impl Claim {
             (self.lowest_use, self.fell_at, self.open_until) = (in_use, now, None);
         }
         // A smaller fall would never add up to the request.
-        if self.lowest_use.saturating_sub(in_use) > self.size / 1024 {
+        if self.lowest_use.saturating_sub(in_use) > size / 1024 {
             (self.lowest_use, self.fell_at) = (in_use, now);
         }
         match now.saturating_sub(self.fell_at) {
             time if time < MOMENT => 0,
-            time if time < self.quiet => {
-                self.lowest_use.saturating_add(LEAST_SLACK.max(self.size / 32))
-            }
+            time if time < self.quiet => self.lowest_use.saturating_add(LEAST_SLACK.max(size / 32)),
             _ => {
                 self.open_until = Some(now + self.quiet / 2);
                 OPEN
@@ -68,8 +81,9 @@ mod tests {
     const MIB: usize = 1 << 20;
 
     fn ceilings<const N: usize>(millis_and_use: [(u64, usize); N]) -> [usize; N] {
-        let mut claim = Claim::new(32 * MIB, Duration::from_millis(800), 60 * MIB, Duration::ZERO);
-        millis_and_use.map(|(at, used)| claim.ceiling(used * MIB, Duration::from_millis(at)))
+        let mut claim = Claim::new(Duration::from_millis(800), 60 * MIB, Duration::ZERO);
+        millis_and_use
+            .map(|(at, used)| claim.renew(32 * MIB, used * MIB, Duration::from_millis(at)).0)
     }
 
     #[test]

@@ -139,8 +139,12 @@ impl Listeners {
         self.0.get().inspect(|hub| hub.list.lock_for_fork());
     }
 
-    pub(super) fn unlock_after_fork(&self) {
-        self.0.get().inspect(|hub| hub.list.unlock_after_fork());
+    pub(super) fn unlock_after_fork(&self, in_child: bool) {
+        let Some(hub) = self.0.get() else { return };
+        if in_child {
+            hub.helper.enter_child();
+        }
+        hub.list.unlock_after_fork();
     }
 }
 
@@ -207,7 +211,9 @@ impl Hub {
                 wanted = measure().unwrap_or(wanted);
             }
             wanted = wanted.max(self.asked.swap(0, Relaxed));
-            if wanted == 0 && self.count.load(Relaxed) != 0 && measure().unwrap_or(0) != 0 {
+            // Work that the thread finds for itself must not keep the process alive.
+            let has_audience = || self.count.load(Relaxed) != 0 && !sys::has_program_ended();
+            if wanted == 0 && measure().unwrap_or(0) != 0 && has_audience() {
                 if self.helper.rest(REMINDER_PERIOD) {
                     continue;
                 }
@@ -216,7 +222,7 @@ impl Hub {
             if wanted != 0 {
                 self.call_each(wanted);
                 has_just_called = true;
-            } else if self.count.load(Relaxed) != 0 && self.lookout.get().is_some_and(|it| it()) {
+            } else if self.lookout.get().is_some_and(|lookout| has_audience() && lookout()) {
                 self.helper.rest(LOOKOUT_PERIOD);
             } else if self.helper.is_dismissed() {
                 return;

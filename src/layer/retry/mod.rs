@@ -180,7 +180,7 @@ impl<S> Retry<S> {
             self.use_told.store(0, Relaxed);
         }
         self.queue.unlock_after_fork(in_child);
-        self.listeners.unlock_after_fork();
+        self.listeners.unlock_after_fork(in_child);
     }
 
     fn patience(&self) -> Duration {

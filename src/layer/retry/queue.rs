@@ -12,7 +12,7 @@
 //!
 //! Nothing else is locked under the lock. A releaser never takes it.
 
-use super::claim::OPEN;
+use super::claim::{Claim, OPEN};
 use crate::sys;
 use crate::sys::Locked;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
@@ -46,6 +46,7 @@ struct Line {
     process: u32,
     /// Advanced when a fork leaves the records behind.
     epoch: u32,
+    claim: Option<Claim>,
     last_refused: Option<Refused>,
 }
 
@@ -101,6 +102,7 @@ impl Line {
         bytes: 0,
         process: 0,
         epoch: 0,
+        claim: None,
         last_refused: None,
     };
 
@@ -173,9 +175,9 @@ impl Queue {
             self.clear(&mut line);
             line.process = process;
         }
-        // SAFETY: a linked record is alive.
-        let earlier = unsafe { line.last.as_ref() };
-        match earlier {
+        let is_first = line.last.is_null();
+        // SAFETY: linked records are alive while the lock is held.
+        match unsafe { line.last.as_ref() } {
             Some(earlier) => earlier.later.set(waiter),
             None => line.first = waiter,
         }
@@ -185,7 +187,7 @@ impl Queue {
         self.publish_bytes(&line);
         let epoch = line.epoch;
         drop(line);
-        if earlier.is_none() {
+        if is_first {
             // ORDERING: pairs with the light fence in `note_free`. Where the OS has no such fence,
             // a free in this very instant is found by the head's next reclaim.
             heavy_fence();
@@ -197,7 +199,7 @@ impl Queue {
         self.bytes.store(usize::try_from(line.bytes).unwrap_or(usize::MAX), Relaxed);
     }
 
-    fn end_claim(&self) {
+    fn forget_head(&self) {
         self.ceiling.store(OPEN, Relaxed);
         self.shortfall.store(0, Relaxed);
         self.head_thread.store(0, Relaxed);
@@ -206,7 +208,7 @@ impl Queue {
     fn clear(&self, line: &mut Line) {
         *line = Line { epoch: line.epoch.wrapping_add(1), ..Line::EMPTY };
         self.publish_bytes(line);
-        self.end_claim();
+        self.forget_head();
     }
 
     pub(super) fn lock_for_fork(&self) {
@@ -279,9 +281,13 @@ impl Place<'_> {
         self.queue.bell.wait(0, Some(time));
     }
 
-    /// For the head. Returns the ceiling before.
-    pub(super) fn set_ceiling(&self, ceiling: usize) -> usize {
-        self.queue.ceiling.swap(ceiling, Relaxed)
+    /// For the head, once it has failed. Returns the ceiling, and whether that has risen.
+    pub(super) fn renew_claim(&self, patience: Duration, in_use: usize) -> (usize, bool) {
+        let (now, mut line) = (sys::now(), self.queue.line.lock());
+        let claim = line.claim.get_or_insert_with(|| Claim::new(patience, in_use, now));
+        let (ceiling, has_risen) = claim.renew(self.waiter.size, in_use, now);
+        self.queue.ceiling.store(ceiling, Relaxed);
+        (ceiling, has_risen)
     }
 
     /// For the head.
@@ -358,8 +364,10 @@ impl Drop for Place<'_> {
         line.bytes -= waiter.size as u128;
         queue.publish_bytes(&line);
         if earlier.is_none() {
-            // Until the next head has failed there is no claim, or a queue would never drain.
-            queue.end_claim();
+            // Nobody is held back until the next head has failed, or a queue would never drain.
+            queue.forget_head();
+            let is_left_over = !self.is_served && later.is_some();
+            line.claim = line.claim.take().filter(|_| is_left_over).map(Claim::left_over);
             later.inspect(|next| next.nudge());
         }
         if self.is_served && queue.ceiling() == OPEN {

@@ -3,7 +3,7 @@
 //! Only the head of the queue listens for frees, reclaims and tells the listeners. The others sleep
 //! until it lets them try, until they are the head, or until their time runs out.
 
-use super::claim::{Claim, OPEN};
+use super::claim::OPEN;
 use super::queue::{Followers, Place, Waiter};
 use super::{Manner, Refusal, Retry, nanos};
 use crate::source::{AllocError, Source};
@@ -21,12 +21,6 @@ const GRACE: Duration = Duration::from_millis(150);
 /// When more threads than this fail at once, the rest queue rather than reclaim too.
 const MOST_RECLAIMERS: u32 = 4;
 
-/// What the head keeps between tries.
-struct Head {
-    claim: Option<Claim>,
-    next_reclaim: Duration,
-}
-
 pub(super) struct Wait<'a, S, T> {
     retry: &'a Retry<S>,
     size: usize,
@@ -38,6 +32,8 @@ pub(super) struct Wait<'a, S, T> {
     patience: Duration,
     /// The last temporary failure. `None` while the request has not been tried.
     error: Option<AllocError>,
+    /// When it next tries although nothing was freed, if it is the head.
+    next_round: Duration,
 }
 
 /// `None` while the request has to go on waiting.
@@ -51,7 +47,17 @@ impl<'a, S: Source, T> Wait<'a, S, T> {
         reclaim: &'a mut dyn FnMut(),
     ) -> Self {
         let (start, patience) = (sys::now(), retry.patience());
-        Self { retry, size, growth, attempt, reclaim, start, patience, error: None }
+        Self {
+            retry,
+            size,
+            growth,
+            attempt,
+            reclaim,
+            start,
+            patience,
+            error: None,
+            next_round: start,
+        }
     }
 
     /// `first_error` is `None` if the request was held back before its first try.
@@ -124,12 +130,11 @@ impl<'a, S: Source, T> Wait<'a, S, T> {
         let retry = self.retry;
         let mut deadline = self.start.saturating_add(self.patience);
         let mut grace = Some(GRACE.min(self.patience));
-        let mut head = Head { claim: None, next_reclaim: Duration::ZERO };
         loop {
             let (found, now) = (place.look(self.error.is_some()), sys::now());
             let is_last = found.must_give_up || now >= deadline;
             if found.is_head && !is_last {
-                match self.lead(place, &mut head, deadline) {
+                match self.lead(place, deadline) {
                     Some(result) => return result,
                     None => continue,
                 }
@@ -157,12 +162,12 @@ impl<'a, S: Source, T> Wait<'a, S, T> {
     }
 
     /// One turn of the head: a try if there is cause for one, the claim, and a sleep.
-    fn lead(&mut self, place: &Place<'_>, head: &mut Head, deadline: Duration) -> Outcome<T> {
+    fn lead(&mut self, place: &Place<'_>, deadline: Duration) -> Outcome<T> {
         let (was_rung, start) = (place.heard_bell(), sys::now());
         if self.error.is_none() {
             return self.try_once();
         }
-        let is_due = start >= head.next_reclaim;
+        let is_due = start >= self.next_round;
         if is_due && self.retry.is_reclaim_due(start) {
             self.reclaim();
         }
@@ -173,12 +178,12 @@ impl<'a, S: Source, T> Wait<'a, S, T> {
         }
         let now = sys::now();
         let rest = (REST_PER_TRY * now.saturating_sub(start)).min(LONGEST_REST);
-        self.keep_claim(place, head, is_due);
+        self.keep_claim(place, is_due);
         if is_due {
-            head.next_reclaim = now + rest.max(RECLAIM_PERIOD);
+            self.next_round = now + rest.max(RECLAIM_PERIOD);
             self.report_shortfall(place);
         }
-        let wake_at = head.next_reclaim.min(now + RECLAIM_PERIOD).min(deadline);
+        let wake_at = self.next_round.min(now + RECLAIM_PERIOD).min(deadline);
         let left = || wake_at.saturating_sub(sys::now());
         // Or a stream of frees that are each too small would keep it on the CPU.
         if was_rung && !rest.is_zero() {
@@ -188,12 +193,10 @@ impl<'a, S: Source, T> Wait<'a, S, T> {
         None
     }
 
-    fn keep_claim(&self, place: &Place<'_>, head: &mut Head, has_reclaimed: bool) {
-        let (in_use, now) = (self.retry.in_use(), sys::now());
-        let new_claim = || Claim::new(self.growth, self.patience, in_use, now);
-        let ceiling = head.claim.get_or_insert_with(new_claim).ceiling(in_use, now);
-        let (has_risen, room) =
-            (place.set_ceiling(ceiling) < ceiling, ceiling.saturating_sub(in_use));
+    fn keep_claim(&self, place: &Place<'_>, has_reclaimed: bool) {
+        let in_use = self.retry.in_use();
+        let (ceiling, has_risen) = place.renew_claim(self.patience, in_use);
+        let room = ceiling.saturating_sub(in_use);
         if has_risen {
             place.let_try(if ceiling == OPEN { Followers::All } else { Followers::Untried }, room);
         } else if has_reclaimed {

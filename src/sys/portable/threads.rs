@@ -30,6 +30,11 @@ pub(crate) fn has_other_threads(_ignored: usize) -> bool {
     !cfg!(all(target_family = "wasm", not(target_feature = "atomics")))
 }
 
+/// There is no way to tell.
+pub(crate) fn has_program_ended() -> bool {
+    false
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum ExitHook {}
 

@@ -72,6 +72,11 @@ pub(crate) fn has_other_threads(_ignored: usize) -> bool {
     pthread_is_threaded_np() != 0
 }
 
+/// That, too, would need a private interface.
+pub(crate) fn threads_that_outlive_main() -> Option<usize> {
+    None
+}
+
 /// A thread has no CPUs of its own here, but it does inherit a quality of service.
 pub(crate) struct Placement;
 

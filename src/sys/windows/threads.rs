@@ -41,6 +41,11 @@ pub(crate) fn has_other_threads(_ignored: usize) -> bool {
     true
 }
 
+/// For the same reason, that cannot be told.
+pub(crate) fn has_program_ended() -> bool {
+    false
+}
+
 pub(crate) fn is_process_ending() -> bool {
     api::RtlDllShutdownInProgress() != 0
 }

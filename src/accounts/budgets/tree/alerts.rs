@@ -43,7 +43,8 @@ impl Tree {
         while self.alerts.swap(0, Acquire) == 0 {
             if sys::now() >= idle_until {
                 self.dismiss_helper();
-                if !(self.is_any_bell_set() && self.appoint_helper()) {
+                let is_needed = self.is_any_bell_set() && !sys::has_program_ended();
+                if !(is_needed && self.appoint_helper()) {
                     return false;
                 }
                 idle_until = sys::now() + HELPER_LINGERS;

@@ -6,6 +6,7 @@ mod threads;
 
 pub(crate) use guest::{
     Placement, blocked_in_main_thread, is_main_thread, name_this_thread, stack_overhead,
+    threads_that_outlive_main,
 };
 pub(crate) use libc::__errno_location as errno_location;
 pub(crate) use pages::{collapse, has_huge_pages, purge, remap, resident_pages, set_huge_pages};

@@ -7,8 +7,8 @@ pub(crate) use signals::SignalMask;
 use super::{keeping_errno, kernel};
 use crate::sys::StackSize;
 use crate::sys::reentry::aside;
-use crate::sys::sync::Ordering::{Acquire, Release};
-use crate::sys::sync::{AtomicU8, Futex};
+use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sys::sync::{AtomicU8, AtomicUsize, Futex};
 use core::ffi::{CStr, c_void};
 use core::{mem, ptr};
 
@@ -61,6 +61,15 @@ const DECLINED: u8 = 2;
 
 /// Advanced after any `outcome` is set. A wake cannot use that, since it may be gone by then.
 static OUTCOMES: Futex = Futex::new(0);
+
+/// How many threads from [`spawn`] are running. A forked child also counts those of its parent.
+// ORDERING: Relaxed throughout. A stale count only shifts a helper's end.
+static HELPERS: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether only helpers are left, as after a `pthread_exit` from `main`. `false` if unknown.
+pub(crate) fn has_program_ended() -> bool {
+    kernel::threads_that_outlive_main().is_some_and(|count| count <= HELPERS.load(Relaxed))
+}
 
 /// Starts a detached thread, without calling the global allocator. It takes none of the program's
 /// signals, and has the process's CPUs and scheduling by the time that this returns.
@@ -128,5 +137,10 @@ extern "C" fn enter(start: *mut c_void) -> *mut c_void {
     start.outcome.store(if will_run { RUNNING } else { DECLINED }, Release);
     OUTCOMES.fetch_add(1, Release);
     OUTCOMES.wake_all();
-    if will_run { run(argument) } else { ptr::null_mut() }
+    if will_run {
+        HELPERS.fetch_add(1, Relaxed);
+        run(argument);
+        HELPERS.fetch_sub(1, Relaxed);
+    }
+    ptr::null_mut()
 }
