@@ -1,12 +1,11 @@
 //! What the crate `millpond-cudarc` needs to serve the driver's allocation calls from the heap.
 //! It is no part of the public API, and changes with that crate.
 
-use super::cuda::{find_device, primary_of};
+use super::cuda::{LEGACY_FENCES, bound, find_device, primary_of};
 use super::engine::allocation::Allocation;
 use super::engine::driver::{Code, RawStream};
 use super::engine::lane::Lane;
 use super::engine::ledger::Holder;
-use super::engine::queue::Capturer;
 use super::heap::PREFERS_MAPPING;
 use super::shortage::explain;
 use super::{DeviceError, DeviceHeap};
@@ -43,10 +42,26 @@ pub fn covers(heap: &DeviceHeap, address: u64) -> bool {
     heap.card.supply().covers(address as usize)
 }
 
-/// Whether this process is a forked child, in which no lock may be taken.
-#[inline]
-pub fn is_forked(heap: &DeviceHeap) -> bool {
-    heap.card.gpu.is_forked()
+/// Runs `calls` with the context of `heap` current, and then restores the thread's own.
+pub fn in_context<T>(heap: &DeviceHeap, calls: impl FnOnce() -> T) -> Result<T, DeviceError> {
+    let context = heap.context().ok_or(DeviceError::ForeignContext)?;
+    Ok(bound(context, || Ok(calls()))?)
+}
+
+/// Runs `begin_capture` at a time when the heap is not about to fence the legacy stream.
+pub fn between_fences<T>(begin_capture: impl FnOnce() -> T) -> T {
+    let _alone = LEGACY_FENCES.write();
+    begin_capture()
+}
+
+/// Runs `work`, whose few host allocations must not wait at the host heap's limit.
+pub fn overdrawing<T>(work: impl FnOnce() -> T) -> T {
+    crate::host::limit::overdrawing(work)
+}
+
+/// Whether the user wants to read why a request was refused.
+pub fn reports_refusals() -> bool {
+    crate::settings::get().refusal_report
 }
 
 /// The `CUresult` to return for `error`.
@@ -69,6 +84,11 @@ impl Name {
     pub fn new(name: Arc<str>) -> Self {
         Self(Holder::Tag(name))
     }
+
+    /// Like `new`, with no reference count for threads to share.
+    pub const fn fixed(name: &'static str) -> Self {
+        Self(Holder::Label(name))
+    }
 }
 
 /// Memory of the heap. Dropping it frees it in the order of the stream that allocated it.
@@ -81,10 +101,18 @@ impl Block {
         self.0.start() as u64
     }
 
-    /// Like dropping it, and its reuse follows the work that is now on these streams too.
+    /// Makes its reuse follow the work that is on the stream of `cache` when it is dropped.
     #[inline]
-    pub fn free_after<'a>(self, streams: impl IntoIterator<Item = &'a Cache>) {
-        self.0.free_after(streams.into_iter().filter_map(|stream| stream.0.queue.as_ref()));
+    pub fn note_use_on(&self, cache: &Cache) {
+        let is_home = self.0.lane().is_some_and(|lane| Arc::ptr_eq(lane, &cache.0));
+        if let Some(queue) = cache.0.queue.as_ref().filter(|_| !is_home) {
+            self.0.note_read_on(queue);
+        }
+    }
+
+    /// Gives it another holder.
+    pub fn rename(&self, name: &Name) {
+        self.0.set_holder(name.0.clone());
     }
 }
 
@@ -106,7 +134,7 @@ impl Cache {
     ///
     /// `stream` was created in the heap's context, and is valid until [`close`](Self::close).
     pub unsafe fn of_stream(heap: &DeviceHeap, stream: CUstream) -> Self {
-        Self(heap.card.add_borrowed_lane(RawStream(stream.expose_provenance())))
+        Self(heap.card.add_borrowed_lane(raw(stream)))
     }
 
     /// For memory that any stream may use at once, and that is freed only when none still does.
@@ -119,11 +147,31 @@ impl Cache {
         self.0.queue.as_ref().inspect(|queue| queue.close());
     }
 
-    /// Whether anybody is capturing the stream.
-    #[inline]
-    pub fn is_captured(&self) -> Result<bool, DeviceError> {
-        let capturer = self.0.queue.as_ref().map(|queue| queue.capturer()).transpose()?;
-        Ok(capturer.is_some_and(|capturer| capturer != Capturer::Nobody))
+    /// Makes later work on `other` wait for the work that is now on this stream.
+    ///
+    /// # Safety
+    ///
+    /// `other` is a valid stream of the heap's context, and nobody is capturing either.
+    pub unsafe fn go_before(&self, other: CUstream) -> Result<(), DeviceError> {
+        self.0.queue.as_ref().map_or(Ok(()), |own| self.order(own.raw, raw(other)))
+    }
+
+    /// Makes later work on this stream wait for the work that is now on `other`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`go_before`](Self::go_before).
+    pub unsafe fn go_after(&self, other: CUstream) -> Result<(), DeviceError> {
+        self.0.queue.as_ref().map_or(Ok(()), |own| self.order(raw(other), own.raw))
+    }
+
+    fn order(&self, first: RawStream, then: RawStream) -> Result<(), DeviceError> {
+        Ok(self.0.store.gpu.call(|driver| {
+            let event = driver.record(first)?;
+            let result = driver.wait(then, event);
+            driver.recycle(event);
+            result
+        })?)
     }
 
     /// `size` is not zero, and nobody is capturing the stream.
@@ -136,12 +184,16 @@ impl Cache {
     }
 }
 
-/// Frees `block` once the graph that `stream` is being captured into can no longer run.
+/// Drops `guest` once the graph that `stream` is being captured into can no longer run, or never
+/// if the driver cannot say when that is.
 ///
 /// # Safety
 ///
-/// `stream` is valid, and belongs to the context of `heap`.
-pub unsafe fn free_after_graph(heap: &DeviceHeap, stream: CUstream, block: Block) {
-    let stream = RawStream(stream.expose_provenance());
-    heap.card.gpu.driver.attach_to_capture(stream, Box::new(block));
+/// `stream` is valid, and belongs to the context of `heap`. The drop does not call the driver.
+pub unsafe fn keep_with_graph(heap: &DeviceHeap, stream: CUstream, guest: impl Send + 'static) {
+    heap.card.gpu.driver.attach_to_capture(raw(stream), Box::new(guest));
+}
+
+fn raw(stream: CUstream) -> RawStream {
+    RawStream(stream.expose_provenance())
 }

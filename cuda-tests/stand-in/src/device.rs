@@ -6,6 +6,8 @@ use std::sync::Once;
 
 const MAPPING_SUPPORTED: u32 = 102;
 const POOLS_SUPPORTED: u32 = 115;
+/// What the handle of a context that is not the primary one adds to that one's.
+const SECOND_CONTEXT: usize = 8;
 
 unsafe extern "C" {
     fn pthread_atfork(
@@ -92,9 +94,15 @@ export! {
         context_for(device).map(drop)
     }
 
-    // Only primary contexts exist, and those cannot be destroyed.
-    fn cuCtxDestroy_v2(_context: usize) {
-        Err(INVALID_CONTEXT)
+    // It differs from the primary one only in its handle.
+    fn cuCtxCreate_v4(out: Out<usize>, _parameters: usize, _flags: u32, device: c_int) {
+        CURRENT_CONTEXT.set(context_for(device)? + SECOND_CONTEXT);
+        out.set(CURRENT_CONTEXT.get())
+    }
+
+    fn cuCtxDestroy_v2(context: usize) {
+        let is_second = context & SECOND_CONTEXT != 0;
+        if is_second { Ok(()) } else { Err(INVALID_CONTEXT) }
     }
 
     fn cuCtxGetCurrent(out: Out<usize>) {
@@ -102,7 +110,8 @@ export! {
     }
 
     fn cuCtxSetCurrent(context: usize) {
-        if context != 0 && !(0..DEVICES).any(|ordinal| context_of(ordinal) == context) {
+        let primary = context & !SECOND_CONTEXT;
+        if context != 0 && !(0..DEVICES).any(|ordinal| context_of(ordinal) == primary) {
             return Err(INVALID_CONTEXT);
         }
         CURRENT_CONTEXT.set(context);

@@ -58,7 +58,7 @@ impl Drop for Current {
 
 /// Runs `calls` in `context`. cudarc's own binding is no use here: it reports errors that other
 /// code parked, and leaves the thread's context changed.
-pub(super) fn bound<T>(
+pub(crate) fn bound<T>(
     context: &CudaContext,
     calls: impl FnOnce() -> Result<T, Code>,
 ) -> Result<T, Code> {

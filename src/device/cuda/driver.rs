@@ -10,7 +10,11 @@ use crate::device::engine::driver::{
 use cudarc::driver::sys::{self, CUevent_flags, CUstreamCaptureMode, CUstreamCaptureStatus};
 use cudarc::driver::{CudaContext, CudaStream};
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+
+/// A fence on the legacy stream breaks the capture of any blocking stream. `millpond-cudarc` locks
+/// this to begin a capture, so that none begins between the heap's check and its fence.
+pub(crate) static LEGACY_FENCES: RwLock<()> = RwLock::new(());
 
 pub(crate) struct CudaDriver {
     pub(crate) context: Arc<CudaContext>,
@@ -186,6 +190,10 @@ impl Driver for CudaDriver {
     }
 
     fn record(&self, stream: RawStream) -> Result<RawEvent, Code> {
+        let no_new_capture = (stream == RawStream::LEGACY).then(|| LEGACY_FENCES.read());
+        if no_new_capture.is_some() && self.is_capturing(stream)? {
+            return Err(Code::CAPTURING);
+        }
         let event = self.take_event()?;
         // SAFETY: the handles are valid, and the context is bound.
         let record = || unsafe {

@@ -9,8 +9,8 @@ mod mapping;
 mod optional;
 mod pool;
 
-pub(crate) use context::{find_device, is_own_call};
-pub(crate) use driver::CudaDriver;
+pub(crate) use context::{bound, find_device, is_own_call};
+pub(crate) use driver::{CudaDriver, LEGACY_FENCES};
 pub(crate) use foreign::{current_context, every_stream_of, primary_of, private_twin};
 pub(crate) use kept::{KeptStream, raw_stream};
 pub use pool::{DriverPool, DriverPoolStats};

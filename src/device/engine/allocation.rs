@@ -129,14 +129,6 @@ impl Allocation {
         self.lane().inspect(|lane| self.users(lane).add_reader(queue));
     }
 
-    /// Frees the block once the work that is now on `queues` has run. Never calls the driver.
-    #[inline]
-    pub(crate) fn free_after<'a>(self, queues: impl IntoIterator<Item = &'a Arc<Queue>>) {
-        let home = self.lane().and_then(|lane| lane.queue.as_ref());
-        let is_other = |queue: &&Arc<Queue>| home.is_none_or(|home| !Arc::ptr_eq(home, queue));
-        queues.into_iter().filter(is_other).for_each(|queue| self.note_read_on(queue));
-    }
-
     /// Makes a new block of a private lane part of its capture. Fails if another thread has ended
     /// the capture, since the graph would overwrite a block that it does not know of.
     pub(super) fn join_capture(&self, queue: &Queue) -> Result<(), Code> {

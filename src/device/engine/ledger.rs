@@ -18,6 +18,7 @@ use std::sync::Arc;
 pub(crate) enum Holder {
     Site(&'static Location<'static>),
     Tag(Arc<str>),
+    Label(&'static str),
 }
 
 impl fmt::Display for Holder {
@@ -25,6 +26,7 @@ impl fmt::Display for Holder {
         match self {
             Self::Site(site) => write!(f, "{}:{}", site.file(), site.line()),
             Self::Tag(tag) => f.write_str(tag),
+            Self::Label(label) => f.write_str(label),
         }
     }
 }
