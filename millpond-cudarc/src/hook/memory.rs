@@ -1,0 +1,174 @@
+//! Allocation and free, with the driver's contract.
+
+use super::clients::{Client, Live};
+use super::devices::Device;
+use super::driver::{self, Capture, Code, Context, OUT_OF_MEMORY, Status, Stream};
+use super::graphs::{Era, KEPT};
+use millpond::device::hook::{self, Block};
+use std::mem;
+use std::sync::Arc;
+
+/// The heap's block for a request that is not empty. `None` if the driver is to serve it.
+#[inline]
+pub(super) fn allocate_on(stream: Stream, size: usize) -> Result<Option<u64>, Code> {
+    if stream.capture()? != Capture::None {
+        return Ok(None);
+    }
+    let client = match Client::known(stream) {
+        Some(client) => client,
+        None => return allocate_on_unknown(stream, size),
+    };
+    Ok(Some(client.keep(client.allocate(size)?)))
+}
+
+#[cold]
+fn allocate_on_unknown(stream: Stream, size: usize) -> Result<Option<u64>, Code> {
+    let Some(client) = Client::of(stream)? else { return Ok(None) };
+    let live = client.allocate(size)?;
+    if client.is_relay() {
+        // SAFETY: the stream is valid, is in the relay's context, and is not being captured.
+        unsafe { client.cache.go_before(stream.raw()) }.map_err(|error| hook::code_of(&error))?;
+    }
+    Ok(Some(client.keep(live)))
+}
+
+/// Frees in the order of `stream`. Returns whether the address lies in a heap.
+#[inline]
+pub(super) fn free_on(stream: Stream, address: u64) -> Result<bool, Code> {
+    if stream.capture() == Ok(Capture::None)
+        && let Some(client) = Client::known(stream)
+        && let Some(Live { block, born }) = client.take(address)
+    {
+        block.note_use_on(&client.cache);
+        release(client.device, block, born);
+        return Ok(true);
+    }
+    free_on_other(stream, address)
+}
+
+#[inline]
+fn release(device: &Device, block: Block, born: Era) {
+    if !device.graphs.are_all_before(born) {
+        share_with_graphs(device, block, born);
+    }
+}
+
+#[cold]
+fn share_with_graphs(device: &Device, block: Block, born: Era) -> Arc<Block> {
+    block.rename(&KEPT);
+    let block = hook::overdrawing(|| Arc::new(block));
+    device.graphs.offer(&block, born);
+    block
+}
+
+/// What a freed block has to wait for, apart from the work that has been noted on it.
+enum Wait {
+    Nothing,
+    /// The graph that the stream is being captured into, on this device.
+    Graph(&'static Device),
+    /// Earlier work on a stream that is being captured, and that the heap cannot fence later.
+    Forever,
+}
+
+/// A free on another stream than the allocation's, or in a capture, or of no block at all.
+#[cold]
+fn free_on_other(stream: Stream, address: u64) -> Result<bool, Code> {
+    let Some(device) = Device::covering(address) else { return Ok(false) };
+    let follow_both = |block: &Block| {
+        let current = Context::current();
+        if !stream.is_default() || current == Ok(device.context) {
+            return Ok([follow(stream, block)?, Wait::Nothing]);
+        }
+        // cudarc frees without binding the slice's context. So the handle names a stream of the
+        // current context, if there is one, but was meant as that of the block's.
+        let named = if current.is_ok() { follow(stream, block)? } else { Wait::Nothing };
+        Ok([named, device.enter(|| follow(stream, block))?])
+    };
+    Client::free_anywhere(address, |_, live| {
+        let waits = match follow_both(&live.block) {
+            Ok(waits) => waits,
+            Err(code) => return Err((live, code)),
+        };
+        if matches!(waits, [Wait::Nothing, Wait::Nothing]) {
+            release(device, live.block, live.born);
+            return Ok(());
+        }
+        let block = share_with_graphs(device, live.block, live.born);
+        for wait in waits {
+            let share = Arc::clone(&block);
+            match wait {
+                Wait::Nothing => {}
+                // SAFETY: the stream is valid, and it is this device's.
+                Wait::Graph(of) => unsafe { hook::keep_with_graph(of.heap, stream.raw(), share) },
+                Wait::Forever => mem::forget(share),
+            }
+        }
+        Ok(())
+    })
+    .map(|()| true)
+}
+
+/// Puts the reuse of `block` after the work that is now on `stream`.
+fn follow(stream: Stream, block: &Block) -> Result<Wait, Code> {
+    let capture = stream.capture()?;
+    match (Client::of(stream)?, capture) {
+        (Some(client), _) if !client.is_relay() => {
+            block.note_use_on(&client.cache);
+            Ok(if capture == Capture::Active { Wait::Graph(client.device) } else { Wait::Nothing })
+        }
+        (Some(relay), Capture::None) => {
+            // SAFETY: the stream is valid, is in the relay's context, and is not being captured.
+            unsafe { relay.cache.go_after(stream.raw()) }.map_err(|error| hook::code_of(&error))?;
+            block.note_use_on(&relay.cache);
+            Ok(Wait::Nothing)
+        }
+        // A context with no heap has no events of the heap's.
+        (None, Capture::None) => stream.synchronize().map(|()| Wait::Nothing),
+        _ => Ok(Wait::Forever),
+    }
+}
+
+/// Like `allocate_on`, for `cuMemAlloc`. `ask_driver` serves it wherever that is not how cudarc
+/// makes its slices, because callers rely on such memory for IPC and peer access.
+pub(super) fn allocate(size: usize, ask_driver: impl Fn() -> Status) -> Result<Option<u64>, Code> {
+    match Device::current()? {
+        Some(device) if !device.has_pools() => {
+            let client = Client::without_stream(device)?;
+            Ok(Some(client.keep(client.allocate(size)?)))
+        }
+        // The driver would take idle memory from the pool that the heap stands in for.
+        device => match ask_driver() {
+            Err(OUT_OF_MEMORY) if device.is_some_and(|it| it.heap.trim() != 0) => ask_driver(),
+            result => result,
+        }
+        .map(|()| None),
+    }
+}
+
+/// Like `free_on`, for `cuMemFree`, whose caller has waited for the work on an asynchronous block.
+pub(super) fn free(address: u64) -> Result<bool, Code> {
+    let Some(device) = Device::covering(address) else { return Ok(false) };
+    Client::free_anywhere(address, |client, live| {
+        // For its own blocks the driver waits for the device, and programs rely on that. In a
+        // capture that would be an error.
+        if !client.has_stream() && !device.graphs.is_any_capture_open() {
+            // SAFETY: it takes no arguments.
+            if let Err(code) = device.enter(|| unsafe { driver::cuCtxSynchronize() }) {
+                return Err((live, code));
+            }
+        }
+        release(device, live.block, live.born);
+        Ok(())
+    })
+    .map(|()| true)
+}
+
+/// The card's free and total bytes as a user of the heap meets them: the heap's idle memory is
+/// free, and the card ends at the limit.
+pub(super) fn as_seen_through_heap(free: usize, total: usize) -> Result<(usize, usize), Code> {
+    let Some(device) = Device::current()? else { return Ok((free, total)) };
+    let stats = device.heap.stats();
+    let total = stats.bytes_limit.map_or(total, |limit| limit.min(total));
+    let idle = stats.bytes_held.saturating_sub(stats.bytes_in_use);
+    Ok(((free + idle).min(total.saturating_sub(stats.bytes_in_use)), total))
+}
