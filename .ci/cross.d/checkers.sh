@@ -38,7 +38,7 @@ check_outside_tools() {
   need_go
   need_promtool
   need_packages curl
-  use_native outside-tools
+  use_line_tables
   local output=$CARGO_TARGET_DIR/server.txt url leaked
   cargo build --release --features profile --example debug_server
   "$CARGO_TARGET_DIR/$CARGO_BUILD_TARGET/release/examples/debug_server" 0 >"$output" &

@@ -1,5 +1,17 @@
 # shellcheck shell=bash
-# The real pprof names a stripped program's profile. Sourced by .ci/cross.
+# Profiles of programs whose debug information is elsewhere. Sourced by .ci/cross.
+
+# The build that the docs advise for profiles.
+use_line_tables() {
+  use_native line-tables
+  export CARGO_PROFILE_RELEASE_DEBUG=line-tables-only
+}
+
+# build_call_sites [RUSTC_ARGUMENTS...]: prints the path of the tests of call sites.
+build_call_sites() {
+  cargo rustc --release --features profile --test call_sites \
+    --message-format json-render-diagnostics -- "$@" | grep -o '"executable":"[^"]*' | cut -d '"' -f 4
+}
 
 # expect_site MEBIBYTES TEXT TABLE: in a table of `pprof -top -lines`, that much is put down to the
 # line of tests/call_sites/work.rs that has the text.
@@ -9,16 +21,13 @@ expect_site() {
   grep -E "^ *$1MB .*/work\.rs:$line( |$)" <<<"$3" || die "$3"$'\n'"no row has $1 MiB at line $line"
 }
 
+# The real pprof names a stripped program's profile.
 check_stripped_profile() {
   need_go
   need_packages binutils
-  use_native outside-tools
+  use_line_tables
   local folder=$CARGO_TARGET_DIR/stripped program table id
-  program=$(
-    CARGO_PROFILE_RELEASE_DEBUG=line-tables-only cargo test --release --features profile \
-      --test call_sites --no-run --message-format json-render-diagnostics |
-      grep -o '"executable":"[^"]*' | cut -d '"' -f 4
-  )
+  program=$(build_call_sites)
   id=$(readelf --notes "$program" | awk '/Build ID/ { print $3 }')
   rm -rf "$folder"
   mkdir -p "$folder/symbols/$id"
@@ -39,4 +48,16 @@ check_stripped_profile() {
     done
   done
   expect_report '7MB.*: tenant "a"$' go tool pprof -tags "$folder/heap.pb.gz"
+}
+
+check_split_debug_info() {
+  use_line_tables
+  local program
+  program=$(build_call_sites -C split-debuginfo=unpacked -C debuginfo=2)
+  CALL_SITES_HAVE=lines "$program"
+  program=$(build_call_sites -C split-debuginfo=packed)
+  CALL_SITES_HAVE=lines "$program"
+  # A copy has no package beside it.
+  cp "$program" "$CARGO_TARGET_DIR/call_sites"
+  CALL_SITES_HAVE=functions "$CARGO_TARGET_DIR/call_sites"
 }

@@ -2,6 +2,7 @@
 
 use super::among;
 use super::pages::Part;
+use super::split::SplitFiles;
 use crate::profile::symbols::found::{Found, Place, Record, Text};
 use gimli::{
     AttributeValue, DebugInfoOffset, DebuggingInformationEntry, Dwarf, RangeIter, Reader, Result,
@@ -16,8 +17,9 @@ const MOST_REFERENCES: usize = 4;
 /// A function that covers one of the addresses.
 struct Call {
     index: usize,
-    /// The entry that leads to its name.
-    entry: DebugInfoOffset,
+    /// The entry that leads to its name, until that has been read.
+    entry: Option<DebugInfoOffset>,
+    function: Text,
     /// Where it was inlined.
     from: Place,
 }
@@ -25,8 +27,8 @@ struct Call {
 #[derive(Clone, Copy, Default)]
 struct Address {
     place: Option<Place>,
-    /// The first function found there. Identical ones can share their code.
-    owner: Option<DebugInfoOffset>,
+    /// The number of the first function found there. Identical ones can share their code.
+    owner: Option<usize>,
 }
 
 struct Search<'a> {
@@ -34,6 +36,7 @@ struct Search<'a> {
     addresses: Vec<Address>,
     /// For each address, outermost first.
     calls: Vec<Call>,
+    functions_seen: usize,
     /// Those of the unit that is being read, by number.
     files: BTreeMap<u64, Text>,
     found: &'a mut Found,
@@ -43,35 +46,59 @@ struct Search<'a> {
 /// which is sorted. A unit that cannot be read is skipped.
 pub(super) fn records<'a>(
     dwarf: &'a Dwarf<Part<'a>>,
+    split_files: &SplitFiles,
     wanted: &[u64],
     found: &mut Found,
 ) -> Vec<Record> {
-    let addresses = vec![Address::default(); wanted.len()];
-    let mut search = Search { wanted, addresses, calls: Vec::new(), files: BTreeMap::new(), found };
+    let (addresses, files) = (vec![Address::default(); wanted.len()], BTreeMap::new());
+    let mut search =
+        Search { wanted, addresses, calls: Vec::new(), functions_seen: 0, files, found };
     let mut units = Units { dwarf, starts: Vec::new(), latest: None };
     let mut headers = dwarf.units();
     while let Ok(Some(header)) = headers.next() {
         units.starts.extend(header.debug_info_offset());
-        let _ = dwarf.unit(header).and_then(|unit| search.read_unit(unit.unit_ref(dwarf)));
+        let read = |unit: Unit<_>| search.read_unit(unit.unit_ref(dwarf), split_files);
+        let _ = dwarf.unit(header).and_then(read);
     }
-    // Names are read last and in the file's order, since they can be in other units.
-    let mut entries: Vec<_> = search.calls.iter().map(|call| call.entry).collect();
-    entries.sort_unstable();
-    entries.dedup();
-    let name = |&entry| search.found.function(&units.symbol_of(entry).unwrap_or_default());
-    let names: Vec<_> = entries.iter().map(name).collect();
-    search
-        .into_records(|entry| entries.binary_search(&entry).map_or(Text::default(), |at| names[at]))
+    // Names are read last, since they can be in other units.
+    search.name_calls(0, units);
+    search.into_records()
 }
 
 impl Search<'_> {
-    fn read_unit(&mut self, unit: UnitRef<'_, Part<'_>>) -> Result<()> {
+    fn read_unit(&mut self, unit: UnitRef<'_, Part<'_>>, split_files: &SplitFiles) -> Result<()> {
         if self.covered_by(unit.unit_ranges()?)?.is_empty() {
             return Ok(());
         }
         self.files.clear();
-        self.read_lines(unit)?;
-        self.read_functions(unit)
+        if unit.dwo_id.is_none() {
+            self.read_lines(unit)?;
+            return self.read_functions(unit, unit);
+        }
+        // Without the other half, a line could be that of any function that was inlined there.
+        let read = split_files.with_other_half(unit, |half| {
+            self.read_lines(unit)?;
+            let (first, starts) = (self.calls.len(), Vec::from_iter(half.debug_info_offset()));
+            let result = self.read_functions(half, unit);
+            self.name_calls(first, Units { dwarf: half.dwarf, starts, latest: None });
+            result
+        });
+        read.unwrap_or(Ok(()))
+    }
+
+    /// Reads the names of the calls from `first` on, in the file's order.
+    fn name_calls(&mut self, first: usize, mut units: Units<'_>) {
+        let calls = &mut self.calls[first..];
+        let mut entries: Vec<_> = calls.iter().filter_map(|call| call.entry).collect();
+        entries.sort_unstable();
+        entries.dedup();
+        let name = |&entry| self.found.function(&units.symbol_of(entry).unwrap_or_default());
+        let names: Vec<_> = entries.iter().map(name).collect();
+        for call in calls {
+            if let Some(entry) = call.entry.take() {
+                call.function = names[entries.partition_point(|&it| it < entry)];
+            }
+        }
     }
 
     fn covered_by(&self, mut ranges: RangeIter<Part<'_>>) -> Result<Vec<usize>> {
@@ -105,10 +132,15 @@ impl Search<'_> {
         Ok(())
     }
 
-    fn read_functions(&mut self, unit: UnitRef<'_, Part<'_>>) -> Result<()> {
+    /// `with_files` is the same unit, or the half of it that is in the program's file.
+    fn read_functions(
+        &mut self,
+        unit: UnitRef<'_, Part<'_>>,
+        with_files: UnitRef<'_, Part<'_>>,
+    ) -> Result<()> {
         let (mut entries, mut entry) = (unit.entries_raw(None)?, DebuggingInformationEntry::null());
         // The function that is being read and its depth, if it covers an address.
-        let mut within: Option<(DebugInfoOffset, isize)> = None;
+        let mut within: Option<(usize, isize)> = None;
         while !entries.is_empty() {
             let (depth, mut at_entry) = (entries.next_depth(), entries.clone());
             let Some(kind) = entries.read_abbreviation()? else { continue };
@@ -126,18 +158,19 @@ impl Search<'_> {
             at_entry.read_entry(&mut entry)?;
             let covered = self.covered_by(unit.die_ranges(&entry)?)?;
             let Some(offset) = entry.offset().to_debug_info_offset(&unit) else { continue };
+            self.functions_seen += 1;
             for index in covered {
                 if is_outermost {
-                    self.addresses[index].owner.get_or_insert(offset);
-                    within = Some((offset, depth));
+                    self.addresses[index].owner.get_or_insert(self.functions_seen);
+                    within = Some((self.functions_seen, depth));
                 }
                 if self.addresses[index].owner == within.map(|(owner, _)| owner) {
                     let number = |name| entry.attr(name).and_then(|it| it.udata_value());
-                    let file = number(gimli::DW_AT_call_file).map(|file| self.file(unit, file));
+                    let file = number(gimli::DW_AT_call_file).map(|it| self.file(with_files, it));
                     let line = number(gimli::DW_AT_call_line).unwrap_or(0) as u32;
                     let from = Place { file: file.unwrap_or_default(), line };
-                    let entry = referred_to(&entry, &unit).unwrap_or(offset);
-                    self.calls.push(Call { index, entry, from });
+                    let entry = referred_to(&entry, &unit).or(Some(offset));
+                    self.calls.push(Call { index, entry, function: Text::default(), from });
                 }
             }
         }
@@ -160,7 +193,7 @@ impl Search<'_> {
         *self.files.entry(number).or_insert_with(add)
     }
 
-    fn into_records(mut self, name_of: impl Fn(DebugInfoOffset) -> Text) -> Vec<Record> {
+    fn into_records(mut self) -> Vec<Record> {
         self.calls.sort_by_key(|call| call.index);
         let mut calls = self.calls.chunk_by(|one, other| one.index == other.index).peekable();
         let mut records = Vec::new();
@@ -172,7 +205,7 @@ impl Search<'_> {
                 continue;
             };
             for call in calls.iter().rev() {
-                records.push(Record { index, function: name_of(call.entry), place });
+                records.push(Record { index, function: call.function, place });
                 place = call.from;
             }
         }

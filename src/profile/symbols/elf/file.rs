@@ -78,7 +78,11 @@ impl Elf {
 
     /// As it is in the file. Empty if there is no such section.
     pub(super) fn section(&self, name: &str) -> Part<'_> {
-        self.named(name).map_or(self.pages.part(0, 0), |section| self.contents(section))
+        self.named(name).map_or(self.nothing(), |section| self.contents(section))
+    }
+
+    pub(super) fn nothing(&self) -> Part<'_> {
+        self.pages.part(0, 0)
     }
 
     /// `None` unless the section is compressed.

@@ -7,12 +7,14 @@ mod dwarf;
 mod file;
 mod loaded;
 mod pages;
+mod split;
 
 use super::Image;
 use super::found::{Found, Record, Text};
 use crate::host;
 use file::Elf;
 use gimli::{Dwarf, Reader, SectionId};
+use split::SplitFiles;
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -51,7 +53,8 @@ pub(super) fn look_up(calls: &[usize], found: &mut Found) -> Vec<Image> {
             // Compressed debug information has to be inflated whole. The C library's is the usual
             // case, and its lines are of little use.
             let room = if number == 0 { room_under_limit() } else { 0 };
-            look_up_in(&file, &wanted, inside.start as u32, room, found);
+            let inlined = debug_records(&file, &image.path, &wanted, room, found);
+            add_records(&file, &wanted, inside.start as u32, inlined.unwrap_or_default(), found);
         }
     }
     found.records.sort_by_key(|record| record.index);
@@ -84,10 +87,15 @@ fn open(image: &Image, is_program: bool) -> Option<Elf> {
     places.iter().find_map(|path| open(path)).or(own)
 }
 
-/// `wanted[0]` is the address with the index `first`. `room` bounds what may be inflated.
-fn look_up_in(file: &Elf, wanted: &[u64], first: u32, room: u64, found: &mut Found) {
+/// Joins the symbols with what the debug information says. `wanted[0]` has the index `first`.
+fn add_records(
+    file: &Elf,
+    wanted: &[u64],
+    first: u32,
+    mut inlined: Vec<Record>,
+    found: &mut Found,
+) {
     let symbols = symbols_at(file, wanted, found);
-    let mut inlined = debug_records(file, wanted, room, found).unwrap_or_default();
     inlined.iter_mut().for_each(|record| record.index += first);
     let mut inlined = inlined.chunk_by_mut(|one, other| one.index == other.index).peekable();
     for (index, symbol) in (first..).zip(symbols) {
@@ -116,7 +124,14 @@ fn symbols_at(file: &Elf, wanted: &[u64], found: &mut Found) -> Vec<Text> {
     symbols
 }
 
-fn debug_records(file: &Elf, wanted: &[u64], room: u64, found: &mut Found) -> Option<Vec<Record>> {
+/// `room` bounds what may be inflated.
+fn debug_records(
+    file: &Elf,
+    image: &Path,
+    wanted: &[u64],
+    room: u64,
+    found: &mut Found,
+) -> Option<Vec<Record>> {
     let compressed = SECTIONS_READ.iter().filter_map(|&id| Some((id, file.compressed(id.name())?)));
     if compressed.clone().fold(0, |sum, (_, it)| it.size.saturating_add(sum)) > room {
         return None;
@@ -127,5 +142,5 @@ fn debug_records(file: &Elf, wanted: &[u64], room: u64, found: &mut Found) -> Op
         Some((_, pages)) => Ok::<_, ()>(pages.whole()),
         None => Ok(file.section(id.name())),
     };
-    Some(dwarf::records(&Dwarf::load(section).ok()?, wanted, found))
+    Some(dwarf::records(&Dwarf::load(section).ok()?, &SplitFiles::beside(image), wanted, found))
 }
