@@ -69,7 +69,7 @@ impl Timeline {
         Self(Locked::new(Points::new()))
     }
 
-    #[allow(dead_code, reason = "only a device heap has no resident memory")]
+    #[cfg(feature = "cuda")]
     pub(crate) fn note(&self, in_use: usize, held: usize, limit: Option<usize>) {
         self.note_with_resident(in_use, held, limit, None);
     }

@@ -1,11 +1,8 @@
 //! The stats, the profile and the picture that the settings ask for at exit.
 
 use super::files::{path_from, replace_file, with_process_id};
-use super::picture;
+use super::{picture, unhindered};
 use crate::{host, settings, sys};
-
-/// Room for drawing the picture at exit, when the heap may be full.
-const ROOM_AT_EXIT: usize = 32 << 20;
 
 /// Does nothing in a program that never used a heap.
 pub(crate) extern "C" fn write_at_exit() {
@@ -36,16 +33,16 @@ pub(crate) extern "C" fn write_at_exit() {
         });
     }
     if let Some(path) = &settings.picture {
-        let roomy = |limit: usize| limit.max(report.stats.bytes_held.saturating_add(ROOM_AT_EXIT));
-        let page = picture::Page::with(report.clone());
-        host::limit::set(report.stats.bytes_limit.map(roomy));
-        let path = process.into_iter().fold(path_from(path), with_process_id);
-        if let Err(error) = replace_file(&path, page.to_string().as_bytes()) {
-            let path = path.display();
-            sys::print_error(format_args!(
-                "millpond: MILLPOND_PICTURE: cannot write {path}: {error}"
-            ));
-        }
+        unhindered(|| {
+            let page = picture::Page::with(report).to_string();
+            let path = process.into_iter().fold(path_from(path), with_process_id);
+            if let Err(error) = replace_file(&path, page.as_bytes()) {
+                let path = path.display();
+                sys::print_error(format_args!(
+                    "millpond: MILLPOND_PICTURE: cannot write {path}: {error}"
+                ));
+            }
+        });
     }
 }
 

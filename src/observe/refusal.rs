@@ -126,7 +126,7 @@ impl fmt::Display for Message {
         if let Some(name) = budgets::current::name() {
             write!(f, "\n  asked in {}", name.as_str().escape_debug())?;
         }
-        for (index, budget) in budgets::TREE.largest().iter().take(ROWS_NAMED).enumerate() {
+        for (index, budget) in self.report.budgets().take(ROWS_NAMED).enumerate() {
             let label = if index == 0 { "budgets" } else { "" };
             write!(
                 f,

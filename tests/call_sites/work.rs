@@ -14,7 +14,7 @@ pub static SNAPSHOT: LazyLock<Snapshot> = LazyLock::new(|| {
     let json = format!("\"{}\"", "x".repeat(9 * MIB));
     profile::start();
     formatted();
-    forget((Cache::new(), Index::new(), Cache::inlined(), Index::inlined()));
+    forget([Cache::new().0, Index::new().0, Cache::inlined().0, Index::inlined().0]);
     measured();
     let callers: [fn(); 4] = [padded_1, padded_2, padded_3, padded_4];
     // They take turns, and each has one round more than the one before.
@@ -35,8 +35,8 @@ fn formatted() {
     }
 }
 
-struct Cache(#[allow(dead_code)] Vec<u8>);
-struct Index(#[allow(dead_code)] Vec<u8>);
+struct Cache(Vec<u8>);
+struct Index(Vec<u8>);
 
 impl Cache {
     #[inline(never)]
@@ -99,8 +99,8 @@ padded!(padded_1 2 padded_2 4 padded_3 6 padded_4 8);
 #[inline(never)]
 fn realigned() {
     #[repr(align(128))]
-    struct Line(#[allow(dead_code)] u8);
-    black_box(&Line(black_box(0)));
+    struct Line(u8);
+    black_box(black_box(&Line(black_box(0))).0);
     forget(black_box(Vec::<u8>::with_capacity(2 * MIB)));
 }
 

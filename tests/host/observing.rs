@@ -17,6 +17,18 @@ pub fn cases() -> Vec<Case> {
             .only_if(cfg!(target_os = "linux")),
         case(they_list_the_largest_budgets),
         case(a_budgets_name_stays_text),
+        case(is_refused_among_budgets).judged(|outcome| {
+            outcome.assert_success();
+            let largest = "budgets  4.0 MiB in job\\n4\n           3.0 MiB in job\\n3\n";
+            outcome.assert_says(&["asked in job\\n1\n", largest, "2.0 MiB in job\\n2\n"]);
+            assert!(!outcome.output.contains("1.0 MiB in job"), "{}", outcome.output);
+            assert!(outcome.output.contains("\n  resident ") || cfg!(not(target_os = "linux")));
+        }),
+        case(exits_in_a_full_budget).env("MILLPOND_PICTURE", "heap.html").judged(|outcome| {
+            outcome.assert_success();
+            let page = std::fs::read_to_string(outcome.folder.path().join("heap.html")).unwrap();
+            assert!(page.contains("<title>empty</title>") && page.ends_with("</html>\n"));
+        }),
     ]
 }
 
@@ -119,4 +131,18 @@ fn a_budgets_name_stays_text() {
     assert!(HEAP.report().to_string().ends_with(r#"  "<script>'\"} 1\n\\""#));
     let picture = millpond::picture();
     assert!(picture.contains(r"&#60;script&#62;&#39;&#34;} 1\n\<") && !picture.contains("<script"));
+}
+
+fn is_refused_among_budgets() {
+    let with_block = |size: usize| {
+        let budget = Budget::root().child(format!("job\n{size}"), 100 * MIB);
+        (budget.enter(|| Block::try_new(size * MIB, 8).unwrap()), budget)
+    };
+    let jobs = [1, 2, 3, 4].map(with_block);
+    HEAP.set_limit(Some(32 * MIB));
+    assert!(jobs[0].1.enter(|| Block::try_new(30 * MIB, 8)).is_none());
+}
+
+fn exits_in_a_full_budget() {
+    Budget::root().child("empty", 0).enter_with(WhenOver::Refuse, || std::process::exit(0));
 }

@@ -84,7 +84,11 @@ fn reports_serialise() {
     let _blocks = Block::many(7 * KIB, 70 * KIB);
     let (stats, report) = (HEAP.stats(), HEAP.report());
     let report = serde_json::to_value(report).unwrap();
-    assert_eq!(serde_json::from_value::<millpond::Stats>(report["stats"].clone()).unwrap(), stats);
+    let mut read: millpond::Stats = serde_json::from_value(report["stats"].clone()).unwrap();
+    // It moves from one reading to the next.
+    assert_eq!(read.bytes_resident.is_some(), stats.bytes_resident.is_some());
+    read.bytes_resident = stats.bytes_resident;
+    assert_eq!(read, stats);
     let class = report["classes"].as_array().unwrap().iter().find(|it| it["block_size"] == 7 * KIB);
     assert_eq!(class.unwrap()["blocks_in_use"], 10);
 }

@@ -23,6 +23,11 @@ pub fn cases() -> Vec<Case> {
             outcome.assert_says(&["top call sites"]);
         }),
         #[cfg(target_os = "linux")]
+        case(naming_with_full_tables_is_within_its_bound).native().pooled().judged(|outcome| {
+            outcome.assert_success();
+            outcome.assert_says(&["host::profile::leak"]);
+        }),
+        #[cfg(target_os = "linux")]
         case(readers_leave_nothing_resident).native().pooled(),
         case(a_heaps_own_snapshot_keeps_the_largest_stacks),
         case(other_threads_panic_and_take_backtraces),
@@ -171,18 +176,38 @@ fn reading_it_takes_nothing_from_a_full_heap() {
 
 #[cfg(target_os = "linux")]
 fn naming_after_a_refusal_takes_little() {
+    profile::start();
+    let growth = growth_at_a_refusal();
+    assert!(growth < 2 * MIB, "{growth}");
+}
+
+#[cfg(target_os = "linux")]
+fn naming_with_full_tables_is_within_its_bound() {
+    profile::start_with_interval(1);
+    (0..1 << 15).for_each(|number| branch((1 << 30) + number));
+    let growth = growth_at_a_refusal();
+    assert!(growth < 6 * MIB, "{growth}");
+}
+
+/// How far the peak of resident memory rises when a heap of 32 MiB refuses a request.
+#[cfg(target_os = "linux")]
+fn growth_at_a_refusal() -> usize {
     let status = |field: &str| -> usize {
         let text = std::fs::read_to_string("/proc/self/status").unwrap();
         text.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
     };
-    profile::start();
     let _kept = hoard(30 * MIB);
     HEAP.set_limit(Some(32 * MIB));
     let before = status("RssAnon:");
     assert!(Vec::<u8>::new().try_reserve(4 * MIB).is_err());
+    // On a busy machine the helper can outlast the refused thread's patience.
+    let is_helper = |task: std::io::Result<std::fs::DirEntry>| {
+        let name = task.and_then(|task| std::fs::read_to_string(task.path().join("comm")));
+        name.is_ok_and(|name| name == "millpond-report\n")
+    };
+    crate::harness::wait_until(|| !std::fs::read_dir("/proc/self/task").unwrap().any(is_helper));
     // Code that ran for the first time is resident too, and still is. A mapped file would be gone.
-    let growth = (status("VmHWM:") - status("RssFile:")).saturating_sub(before);
-    assert!(growth * KIB < 2 * MIB, "{growth} KiB");
+    (status("VmHWM:") - status("RssFile:")).saturating_sub(before) * KIB
 }
 
 #[cfg(target_os = "linux")]
@@ -205,16 +230,17 @@ fn readers_leave_nothing_resident() {
     assert!(after < before + READERS * 400 * KIB, "from {before} to {after}");
 }
 
-fn a_heaps_own_snapshot_keeps_the_largest_stacks() {
-    /// Each number has a stack of its own.
-    #[inline(never)]
-    fn branch(number: usize) {
-        match number {
-            1 => leak(8, 8),
-            _ if number.is_multiple_of(2) => (branch(black_box(number / 2)), black_box(0_u8)).0,
-            _ => (branch(black_box(number / 2)), black_box(1_u64)).0,
-        }
+/// Each number has a stack of its own, with a frame for each of its bits.
+#[inline(never)]
+fn branch(number: u128) {
+    match number {
+        1 => leak(8, 8),
+        _ if number.is_multiple_of(2) => (branch(black_box(number / 2)), black_box(0_u8)).0,
+        _ => (branch(black_box(number / 2)), black_box(1_u64)).0,
     }
+}
+
+fn a_heaps_own_snapshot_keeps_the_largest_stacks() {
     profile::start_with_interval(1);
     (2048..4096).for_each(branch);
     let _kept = hoard(20_000);

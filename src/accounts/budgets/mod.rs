@@ -4,7 +4,6 @@ pub(crate) mod current;
 pub(crate) mod marks;
 mod tree;
 
-#[allow(unused_imports, reason = "for the reports")]
 pub(crate) use tree::{
     Asker, Bell, Listed, MOST_LISTED, Name, ROOT, Room, Stage, Tree, Until, Verdict, Whole, amount,
 };

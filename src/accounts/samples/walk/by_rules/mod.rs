@@ -147,10 +147,10 @@ mod tests {
     #[inline(never)]
     fn nested(levels: usize) -> usize {
         #[repr(align(256))]
-        struct Realigned(#[allow(dead_code)] u8);
+        struct Realigned(u8);
         #[inline(never)]
         fn realigned() -> usize {
-            black_box(&Realigned(black_box(0)));
+            black_box(black_box(&Realigned(black_box(0))).0);
             black_box(compare_with_the_unwinder())
         }
         black_box(if levels == 0 { realigned() } else { nested(black_box(levels - 1)) })
