@@ -19,7 +19,7 @@ mod upkeep;
 pub(crate) use hooks::{is_global, run_in_scope};
 pub(crate) use process::{start, started_in};
 pub use report::HostReport;
-pub(crate) use report::RowSize;
+pub(crate) use report::{Namesakes, RowSize};
 pub(crate) use upkeep::history::{TIMELINE, follow_resident, note as note_history};
 
 use crate::layer::Limited;

@@ -37,10 +37,19 @@ fn listed_budgets<S: serde::Serializer>(all: &[Option<Listed>], out: S) -> Resul
         used: usize,
         peak: usize,
         limit: Option<usize>,
+        count: usize,
+        combined: usize,
     }
     let mut listed = out.serialize_seq(Some(all.iter().flatten().count()))?;
-    for &Listed { ref name, used, peak, limit } in all.iter().flatten() {
-        listed.serialize_element(&Budget { name: name.as_str(), used, peak, limit })?;
+    for &Listed { ref name, used, peak, limit, count, combined } in all.iter().flatten() {
+        listed.serialize_element(&Budget {
+            name: name.as_str(),
+            used,
+            peak,
+            limit,
+            count,
+            combined,
+        })?;
     }
     listed.end()
 }
@@ -90,6 +99,18 @@ impl HostReport {
         }
         rows.sort_unstable_by_key(|row| core::cmp::Reverse(row.in_use));
         rows.into_iter().take_while(|row| row.in_use != 0)
+    }
+}
+
+/// What follows a budget's name where others have it too.
+pub(crate) struct Namesakes<'a>(pub(crate) &'a Listed);
+
+impl fmt::Display for Namesakes<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.count {
+            1 => Ok(()),
+            count => write!(f, ", the largest of {count} that use {}", Bytes(self.0.combined)),
+        }
     }
 }
 
@@ -151,7 +172,7 @@ impl fmt::Display for HostReport {
                 None => write!(f, "{:>12}", "none")?,
             }
             // Quoted, so that a name cannot make a row of its own.
-            write!(f, "  {:?}", budget.name)?;
+            write!(f, "  {:?}{}", budget.name, Namesakes(budget))?;
         }
         Ok(())
     }

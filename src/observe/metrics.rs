@@ -29,10 +29,12 @@ const OF_HEAPS: [Family<Heap>; 11] = [
 ];
 
 #[rustfmt::skip]
-const OF_BUDGETS: [Family<Listed>; 3] = [
+const OF_BUDGETS: [Family<Listed>; 5] = [
     ("budget_used_bytes", "Bytes charged to each of the largest budgets.", |it| Some(it.used as u64)),
     ("budget_used_peak_bytes", "The peak of the bytes charged to it.", |it| Some(it.peak as u64)),
     ("budget_limit_bytes", "Its limit. Absent without one.", |it| Some(it.limit? as u64)),
+    ("budgets", "How many budgets have its name. The largest stands for them.", |it| Some(it.count as u64)),
+    ("budgets_combined_bytes", "Bytes charged to all the budgets with its name.", |it| Some(it.combined as u64)),
 ];
 
 /// The stats of the host heap, of every device heap and of the 16 largest budgets, as Prometheus

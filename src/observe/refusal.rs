@@ -1,7 +1,7 @@
 //! What happens when a request is refused: a report, and the end if the thread would hang.
 
 use crate::accounts::budgets;
-use crate::host::{self, HostReport};
+use crate::host::{self, HostReport, Namesakes};
 use crate::layer::Refusal;
 use crate::settings;
 use crate::source::AllocError;
@@ -128,12 +128,8 @@ impl fmt::Display for Message {
         }
         for (index, budget) in self.report.budgets().take(ROWS_NAMED).enumerate() {
             let label = if index == 0 { "budgets" } else { "" };
-            write!(
-                f,
-                "\n  {label:<9}{} in {}",
-                Bytes(budget.used),
-                budget.name.as_str().escape_debug()
-            )?;
+            let (used, name) = (Bytes(budget.used), budget.name.as_str().escape_debug());
+            write!(f, "\n  {label:<9}{used} in {name}{}", Namesakes(budget))?;
         }
         Ok(())
     }

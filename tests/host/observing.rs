@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Case> {
         case(the_timeline_follows_resident_memory_once_a_picture_is_wanted)
             .only_if(cfg!(target_os = "linux")),
         case(they_list_the_largest_budgets),
+        case(the_largest_stands_for_its_namesakes),
         case(a_budgets_name_stays_text),
         case(is_refused_among_budgets).judged(|outcome| {
             outcome.assert_success();
@@ -112,7 +113,7 @@ fn they_list_the_largest_budgets() {
         assert!(places[0].is_some() && places[..16].is_sorted(), "{text}");
         assert_eq!(places[16..], [None; 4]);
     }
-    assert_eq!(metrics.matches("{budget=").count(), 3 * 16);
+    assert_eq!(metrics.matches("{budget=").count(), 5 * 16);
     assert!(
         metrics.contains("\nmillpond_budget_used_bytes{budget=\"job 20.\"} 20971520\n"),
         "{metrics}"
@@ -121,8 +122,28 @@ fn they_list_the_largest_budgets() {
     #[cfg(feature = "serde")]
     assert_eq!(
         serde_json::to_value(report).unwrap()["budgets"][0],
-        serde_json::json!({"name": "job 20.", "used": 20 * MIB, "peak": 20 * MIB, "limit": 100 * MIB})
+        serde_json::json!({"name": "job 20.", "used": 20 * MIB, "peak": 20 * MIB, "limit": 100 * MIB,
+            "count": 1, "combined": 20 * MIB})
     );
+}
+
+fn the_largest_stands_for_its_namesakes() {
+    let with_block = |size: usize| {
+        let budget = Budget::root().child("request", 100 * MIB);
+        (budget.enter(|| Block::try_new(size * MIB, 8).unwrap()), budget)
+    };
+    let _requests = [2, 5, 3].map(with_block);
+    for text in [HEAP.report().to_string(), millpond::picture()] {
+        assert_eq!(text.matches(", the largest of 3 that use 10.0 MiB").count(), 1, "{text}");
+    }
+    let metrics = millpond::metrics();
+    for (name, value) in
+        [("budget_used_bytes", 5 * MIB), ("budgets", 3), ("budgets_combined_bytes", 10 * MIB)]
+    {
+        let line = format!("\nmillpond_{name}{{budget=\"request\"}} {value}\n");
+        assert!(metrics.contains(&line), "{metrics}");
+    }
+    assert_eq!(metrics.matches("{budget=").count(), 5);
 }
 
 fn a_budgets_name_stays_text() {

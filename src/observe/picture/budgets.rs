@@ -1,13 +1,13 @@
 //! The largest budgets, each against its limit.
 
 use super::{Text, WIDTH};
-use crate::host::HostReport;
+use crate::host::{HostReport, Namesakes};
 use crate::stats::Bytes;
 use core::fmt::{self, Formatter};
 
 const ROW: usize = 18;
 const LEFT: f64 = 200.0;
-const LONGEST: f64 = WIDTH - LEFT - 250.0;
+const LONGEST: f64 = WIDTH - LEFT - 480.0;
 const LETTERS_SHOWN: usize = 28;
 
 pub(super) fn draw(f: &mut Formatter<'_>, report: &HostReport) -> fmt::Result {
@@ -42,7 +42,7 @@ pub(super) fn draw(f: &mut Formatter<'_>, report: &HostReport) -> fmt::Result {
         }
         write!(f, "<text x={} y={baseline}>{}", LEFT + LONGEST + 8.0, Bytes(budget.used))?;
         budget.limit.iter().try_for_each(|&limit| write!(f, " of {}", Bytes(limit)))?;
-        write!(f, ", peak {}</text></g>", Bytes(budget.peak))?;
+        write!(f, ", peak {}{}</text></g>", Bytes(budget.peak), Namesakes(budget))?;
     }
     f.write_str("</svg>\n")
 }

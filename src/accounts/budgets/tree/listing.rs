@@ -13,6 +13,10 @@ pub(crate) struct Listed {
     pub(crate) used: usize,
     pub(crate) peak: usize,
     pub(crate) limit: Option<usize>,
+    /// How many budgets have this name, this one included.
+    pub(crate) count: usize,
+    /// The sum of their uses.
+    pub(crate) combined: usize,
 }
 
 /// Largest first.
@@ -35,7 +39,8 @@ impl Tree {
     pub(crate) fn largest(&self) -> Largest {
         let (mut rows, mut len) = ([(0, Listed::default()); MOST_LISTED], 0);
         // ORDERING: Relaxed. A budget that comes or goes meanwhile may be missed, or be out of date.
-        for (id, record) in self.records.all.iter().filter(|it| it.1.is_listed.load(Relaxed)) {
+        let listed = || self.records.all.iter().filter(|it| it.1.is_listed.load(Relaxed));
+        for (id, record) in listed() {
             let used = record.settled().max(0) as usize;
             if len == MOST_LISTED && used <= rows[len - 1].1.used {
                 continue;
@@ -45,15 +50,26 @@ impl Tree {
             let place = namesake.unwrap_or(len.min(MOST_LISTED - 1));
             if place == len || used > rows[place].1.used {
                 let limit = Some(self.limit(id)).filter(|&limit| limit != usize::MAX);
-                rows[place] = (id, Listed { name, used, peak: record.peak.load(Relaxed), limit });
+                let peak = record.peak.load(Relaxed);
+                rows[place] = (id, Listed { name, used, peak, limit, count: 1, combined: 0 });
                 len = len.max(place + 1);
                 rows[..len].sort_unstable_by_key(|(_, row)| Reverse(row.used));
+            }
+        }
+        for (id, record) in listed() {
+            let name = self.name(id);
+            if let Some((_, row)) =
+                rows[..len].iter_mut().find(|it| it.1.name == name && it.0 != id)
+            {
+                row.count += 1;
+                row.combined = row.combined.saturating_add(record.settled().max(0) as usize);
             }
         }
         let mut largest = Largest { len, ..Largest::default() };
         for (listed, &(id, row)) in largest.rows.iter_mut().zip(&rows[..len]) {
             let used = row.used.saturating_add_signed(self.unsettled(id) as isize);
-            *listed = Listed { used, peak: row.peak.max(used), ..row };
+            let (peak, combined) = (row.peak.max(used), row.combined.saturating_add(used));
+            *listed = Listed { used, peak, combined, ..row };
         }
         largest.rows[..len].sort_unstable_by_key(|row| Reverse(row.used));
         largest
