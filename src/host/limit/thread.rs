@@ -10,6 +10,8 @@ use core::hint::black_box;
 /// How far past the limit a panicking thread may go. Printing a backtrace with the C library's
 /// debug information installed takes about 36 MB.
 const PANIC_OVERDRAFT: usize = 64 << 20;
+/// Threads whose growth differs by less are equals, or each would wait for the other's refusal.
+const GROWTH_STEP: usize = 64 << 10;
 
 std::thread_local! {
     static IS_OVERDRAWING: Cell<bool> = const { Cell::new(false) };
@@ -63,11 +65,12 @@ pub(super) fn note_charge(change: isize) {
 
 /// The calling thread's part in the use. The heap keeps no owner for a block, so this is a guess.
 pub(super) fn growth() -> usize {
-    match thread::net_bytes().map(|net| net.max(0) as usize) {
+    let bytes = match thread::net_bytes().map(|net| net.max(0) as usize) {
         Some(net) if net <= HEAP.limited().held() => net,
         // Other threads free what it allocates, so how much of that is live is unknown. It then
         // ranks below a thread that is known to have much, and above one known to have little.
         Some(_) => CHARGED.get() / 4,
         None => CHARGED.get(),
-    }
+    };
+    bytes - bytes % GROWTH_STEP
 }
