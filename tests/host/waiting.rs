@@ -192,25 +192,31 @@ fn a_waiter_sleeps_whatever_it_lacks() {
 }
 
 /// The least CPU time of many refusals does not depend on the machine's load. A walk over the slabs
-/// would multiply it by about the ratio of the heaps.
+/// or the holes would multiply it by about the ratio of the heaps.
 #[cfg(target_os = "linux")]
 fn a_refusal_costs_no_more_in_a_larger_heap() {
-    let cheapest_refusal = |limit: usize| {
-        let mut blocks = Vec::with_capacity(limit / KIB);
-        HEAP.set_retry(Duration::ZERO);
+    let cheapest_refusal = |size: usize, limit: usize| {
+        // Every other one is freed, and leaves a hole that is too small for what follows.
+        let mut between: Vec<_> =
+            (0..limit / (80 * KIB)).map(|_| Block::try_new(20 * KIB, 8)).collect();
+        between.iter_mut().step_by(2).for_each(|block| *block = None);
+        let mut blocks = Vec::with_capacity(limit / size);
         HEAP.set_limit(Some(limit));
-        let mut refill = |_| {
-            blocks.extend(std::iter::from_fn(|| Block::try_new(KIB, 8)));
+        let refill = |_| {
+            blocks.extend(std::iter::from_fn(|| Block::try_new(size, 8)));
             let before = crate::os::thread_cpu_time();
-            assert!(Block::try_new(KIB, 8).is_none());
+            let last = Block::try_new(size, 8);
             let cost = crate::os::thread_cpu_time() - before;
             (0..10).for_each(|_| drop(blocks.swap_remove(fastrand::usize(..blocks.len()))));
-            cost
+            last.is_none().then_some(cost)
         };
-        let cheapest = (0..200).map(&mut refill).min().unwrap();
+        let cheapest = (0..100).filter_map(refill).min().unwrap();
         HEAP.set_limit(None);
         cheapest
     };
-    let [small, large] = [8 * MIB, 256 * MIB].map(cheapest_refusal);
-    assert!(large < 3 * small, "{small:?} became {large:?}");
+    HEAP.set_retry(Duration::ZERO);
+    for size in [2 * KIB, 50 * KIB] {
+        let [small, large] = [8 * MIB, 256 * MIB].map(|limit| cheapest_refusal(size, limit));
+        assert!(large < 3 * small, "for {size} bytes, {small:?} became {large:?}");
+    }
 }

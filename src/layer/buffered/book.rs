@@ -190,8 +190,7 @@ impl Book {
             ..after.map_or(span.end, |id| self.ranges.span(id).end);
 
         let (touched, free) = (segment.pages_touching(&span), segment.pages_within(&merged));
-        let now_idle = touched.start.max(free.start)..touched.end.min(free.end);
-        segment.update(now_idle, |group, bits| group.idle |= bits & group.committed);
+        segment.mark_idle(touched.start.max(free.start)..touched.end.min(free.end));
         if merged == segment.span() {
             (segment.is_idle, segment.is_exclusive) = (true, false);
         }

@@ -67,7 +67,7 @@ impl<S: Source> Buffered<S> {
                     .saturating_add(requested)
                     .saturating_sub(limit)
                     .saturating_add(request.size())
-                    // A sweep looks at every hole, so it has to serve more than one request.
+                    // A sweep may look at every idle page, so it has to serve many requests.
                     .max(self.cached_bytes() / 16),
                 Err(error) if error.is_temporary() => usize::MAX,
                 _ => break,

@@ -101,7 +101,7 @@ impl FreeRanges {
     }
 
     /// The first range that ends above `addr`.
-    pub(super) fn at_or_after(&self, addr: usize) -> Option<NodeId> {
+    fn at_or_after(&self, addr: usize) -> Option<NodeId> {
         let [before, after] = self.around(addr);
         before.filter(|&id| self.span(id).contains(&addr)).or(after)
     }

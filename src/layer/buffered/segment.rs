@@ -24,6 +24,8 @@ pub(super) struct Segment {
     /// Empty if the inner source has no paging. All of the segment is then committed.
     pub(super) pages: Table<PageGroup>,
     pub(super) page_shift: u32,
+    /// A bit for each 64th that may have an idle page, so that a sweep costs what was freed.
+    pub(super) idle_parts: u64,
     /// Without paging: the offset from which the bytes are known to be zero.
     pub(super) dirty: usize,
     /// One free range covers it.
@@ -82,6 +84,39 @@ impl Segment {
 
     pub(super) fn update(&mut self, pages: Range<usize>, change: impl Fn(&mut PageGroup, u64)) {
         groups_of(pages).for_each(|(group, bits)| change(&mut self.pages[group], bits));
+    }
+
+    /// A page's number, shifted right by this, is its bit in `idle_parts`.
+    fn part_shift(&self) -> u32 {
+        self.pages.len().next_power_of_two().trailing_zeros()
+    }
+
+    /// Notes that `pages` lie wholly in a free range now.
+    pub(super) fn mark_idle(&mut self, pages: Range<usize>) {
+        if !pages.is_empty() {
+            let [first, last] = [pages.start, pages.end - 1].map(|page| page >> self.part_shift());
+            self.idle_parts |= (u64::MAX << first) & (u64::MAX >> (63 - last));
+            self.update(pages, |group, bits| group.idle |= bits & group.committed);
+        }
+    }
+
+    /// The address of the first idle page from `addr` on. It forgets the parts that have none.
+    pub(super) fn next_idle_page(&mut self, addr: usize) -> Option<usize> {
+        let (wanted, shift) = (self.pages_within(&(addr..self.span().end)), self.part_shift());
+        let mut parts = self.idle_parts & u64::MAX.unbounded_shl((wanted.start >> shift) as u32);
+        while parts != 0 {
+            let part = parts.trailing_zeros() as usize;
+            let (start, end) = (part << shift, ((part + 1) << shift).min(wanted.end));
+            let first_from = |start| self.first_page(start..end, |group| group.idle);
+            if let Some(page) = first_from(start.max(wanted.start)) {
+                return Some(self.addr_of(page));
+            }
+            if start >= wanted.start || first_from(start).is_none() {
+                self.idle_parts &= !(1 << part);
+            }
+            parts &= parts - 1;
+        }
+        None
     }
 
     fn first_page(&self, pages: Range<usize>, test: impl Fn(&PageGroup) -> u64) -> Option<usize> {

@@ -204,8 +204,8 @@ impl Sweep {
         }
         self.cursor = self.cursor.max(span.start);
         for _ in 0..RANGES_PER_STEP {
-            let range = book.ranges.at_or_after(self.cursor);
-            let Some(range) = range.filter(|&id| span.contains(&book.ranges.span(id).start)) else {
+            let idle = book.segments_mut()[index].next_idle_page(self.cursor);
+            let Some(range) = idle.and_then(|page| book.ranges.containing(page)) else {
                 self.cursor = span.end;
                 break;
             };
