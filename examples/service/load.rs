@@ -8,9 +8,10 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-/// Clients start to count once the service has settled, and stop at the end.
-const SETTLING: Duration = Duration::from_millis(300);
-const COUNTED: Duration = Duration::from_secs(2);
+/// For how long clients make new requests.
+const PHASE: Duration = Duration::from_secs(3);
+/// The offenders come once the queue is full.
+const OFFENDERS_DELAY: Duration = Duration::from_millis(300);
 const BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_EXCHANGE: Duration = Duration::from_secs(30);
 const GIBIBYTE: usize = 1 << 30;
@@ -63,11 +64,13 @@ pub struct Tally {
     /// With a 503, before the handler started.
     turned_away: usize,
     pub failed: usize,
+    /// From the first request to the last that was served.
+    time: Duration,
 }
 
 impl Tally {
     pub fn served_per_second(&self) -> f64 {
-        self.served as f64 / COUNTED.as_secs_f64()
+        self.served as f64 / self.time.as_secs_f64()
     }
 }
 
@@ -83,7 +86,7 @@ pub async fn clients(address: SocketAddr, count: usize) -> io::Result<Tally> {
     let start = Instant::now();
     let client = async move || {
         let mut answers = Vec::new();
-        while start.elapsed() < SETTLING + COUNTED {
+        while start.elapsed() < PHASE {
             let (status, _) = exchange(address, "/report", Body::Small).await?;
             answers.push((status, start.elapsed()));
             if status != 200 {
@@ -97,7 +100,7 @@ pub async fn clients(address: SocketAddr, count: usize) -> io::Result<Tally> {
     for answers in clients.join_all().await {
         for (status, time) in answers? {
             match status {
-                200 => tally.served += usize::from((SETTLING..SETTLING + COUNTED).contains(&time)),
+                200 => (tally.served, tally.time) = (tally.served + 1, tally.time.max(time)),
                 503 => tally.turned_away += 1,
                 _ => tally.failed += 1,
             }
@@ -109,10 +112,10 @@ pub async fn clients(address: SocketAddr, count: usize) -> io::Result<Tally> {
 /// Each offender tries until it gets past the queue. Returns what it did, and the answer.
 pub async fn offenders(address: SocketAddr) -> io::Result<[(&'static str, u16, String); 3]> {
     let offend = async |offence, path, body| {
-        sleep(SETTLING).await;
+        sleep(OFFENDERS_DELAY).await;
         for _ in 0..1000 {
             match exchange(address, path, body).await? {
-                (503, _) => sleep(BACK_OFF / 20).await,
+                (503, _) => sleep(BACK_OFF / 10).await,
                 (status, text) => return Ok((offence, status, text)),
             }
         }

@@ -32,7 +32,7 @@ const FITTING: usize = 12;
 /// Holds most of its budget while it waits, as if for a database.
 async fn report(body: Bytes) -> String {
     let rows = black_box(vec![vec![1_u8; 64 << 10]; 96]);
-    tokio::time::sleep(Duration::from_millis(100)).await;
+    tokio::time::sleep(Duration::from_millis(200)).await;
     format!("{} rows for {} bytes", rows.len(), body.len())
 }
 
@@ -65,7 +65,7 @@ fn app() -> Router {
     Router::new()
         .route("/report", post(report))
         .route("/runaway", post(runaway))
-        .layer(BudgetLayer::new(size, respond).queue(64, Duration::from_millis(800)))
+        .layer(BudgetLayer::new(size, respond).queue(32, Duration::from_secs(1)))
         // Without axum's own cap on bodies, only the budget stands in their way.
         .layer(DefaultBodyLimit::disable())
 }
@@ -104,6 +104,6 @@ async fn main() -> io::Result<()> {
     }
     assert_eq!(answers.map(|(_, status, _)| status), [413, 507, 507]);
     assert_eq!((calm.failed, storm.failed), (0, 0), "only the offenders may fail");
-    assert!(kept >= 0.8);
+    assert!(kept >= 0.8, "overload costs more than a fifth of the throughput");
     Ok(())
 }
