@@ -66,6 +66,7 @@ impl Budget {
     ///
     /// Nothing can overdraw that limit, so the root counts as over from 95% of it, or from the soft
     /// threshold if that is higher. The rest lets work reach its next yield or check.
+    #[inline]
     pub fn root() -> Self {
         Self { id: ROOT }
     }
@@ -167,13 +168,13 @@ impl Budget {
     /// [`Reason::Overran`] while the use is past the limit, or a thread waits for room in the
     /// budget. Also while that is so of an ancestor, and this is within its largest running child.
     pub fn check(&self) -> Result<(), OverBudget> {
-        self.judge(Asker::Check)
+        self.judge(Asker::Check).map_err(|level| OverBudget::new(Reason::Overran, level, 0))
     }
 
-    #[inline]
-    fn judge(&self, asker: Asker) -> Result<(), OverBudget> {
+    /// The error is the budget that is over.
+    fn judge(&self, asker: Asker) -> Result<(), Id> {
         match TREE.judge(self.id, asker, &WholeHeap) {
-            Verdict::Over(level) => Err(OverBudget::new(Reason::Overran, level, 0)),
+            Verdict::Over(level) => Err(level),
             Verdict::Within | Verdict::Spared => Ok(()),
         }
     }
@@ -215,8 +216,11 @@ impl Clone for Budget {
 }
 
 impl Drop for Budget {
+    #[inline]
     fn drop(&mut self) {
-        TREE.drop_handle(self.id, &WholeHeap);
+        if self.id != ROOT {
+            TREE.drop_handle(self.id, &WholeHeap);
+        }
     }
 }
 

@@ -1,8 +1,9 @@
 //! Running a future inside a budget.
 
-use super::{Budget, OverBudget, WhenOver, helper, warn_unless_global};
+use super::{Budget, OverBudget, Reason, WhenOver, helper, warn_unless_global};
 use crate::accounts::budgets::{Asker, Bell, TREE, Until};
 use crate::host::hooks;
+use crate::records::Id;
 use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
 use core::{fmt, mem};
@@ -24,23 +25,29 @@ struct Watch {
     has_failed: bool,
 }
 
+// An error here is only the id of the budget that is over, since an `OverBudget` is slow to move.
 impl Watch {
-    fn before_poll(&mut self) -> Result<(), OverBudget> {
+    #[inline]
+    fn before_poll(&mut self) -> Result<(), Id> {
         if !mem::replace(&mut self.has_begun, true) {
             warn_unless_global();
             TREE.begin_run(self.budget.id);
         }
-        self.judge()
+        self.budget.judge(Asker::Run)
     }
 
-    fn before_sleep(&mut self, waker: &Waker) -> Result<(), OverBudget> {
+    fn before_sleep(&mut self, waker: &Waker) -> Result<(), Id> {
         TREE.set_bell(&mut self.bell, waker, Until::Overrun(self.budget.id));
-        self.judge().inspect(|()| helper::start())
+        self.budget.judge(Asker::Run).inspect(|()| helper::start())
     }
 
-    #[inline]
-    fn judge(&mut self) -> Result<(), OverBudget> {
-        self.budget.judge(Asker::Run).inspect_err(|_| self.has_failed = true)
+    #[cold]
+    fn fail(&mut self, level: Id, drop_future: &mut dyn FnMut()) -> OverBudget {
+        self.has_failed = true;
+        let error = OverBudget::new(Reason::Overran, level, 0);
+        hooks::in_budget(self.budget.id, WhenOver::Overdraw, drop_future);
+        self.end();
+        error
     }
 
     /// Lets go of the budget too, since a finished future may be kept for long.
@@ -79,21 +86,27 @@ impl<F: Future> Future for Run<F> {
             let Self { future, watch } = self.get_unchecked_mut();
             (Pin::new_unchecked(future), watch)
         };
-        let running = future.as_mut().as_pin_mut().expect("`Run` was polled after it had finished");
-        let id = watch.budget.id;
-        let result = match watch.before_poll() {
-            Ok(()) => match hooks::in_budget(id, WhenOver::Overdraw, || running.poll(context)) {
-                Poll::Ready(output) => Ok(output),
-                Poll::Pending => match watch.before_sleep(context.waker()) {
-                    Ok(()) => return Poll::Pending,
-                    Err(error) => Err(error),
-                },
-            },
-            Err(error) => Err(error),
-        };
-        hooks::in_budget(id, WhenOver::Overdraw, || future.set(None));
-        watch.end();
-        Poll::Ready(result)
+        assert!(future.is_some(), "`Run` was polled after it had finished");
+        let mut goes_on = watch.before_poll();
+        if goes_on.is_ok() {
+            let polled = hooks::in_budget(watch.budget.id, WhenOver::Overdraw, || {
+                let polled =
+                    future.as_mut().as_pin_mut().map_or(Poll::Pending, |it| it.poll(context));
+                if polled.is_ready() {
+                    future.set(None);
+                }
+                polled
+            });
+            if let Poll::Ready(output) = polled {
+                watch.end();
+                return Poll::Ready(Ok(output));
+            }
+            goes_on = watch.before_sleep(context.waker());
+        }
+        match goes_on {
+            Ok(()) => Poll::Pending,
+            Err(level) => Poll::Ready(Err(watch.fail(level, &mut || future.set(None)))),
+        }
     }
 }
 

@@ -23,8 +23,8 @@ fn fast_bins(
 }
 
 #[inline(always)]
-fn pop(size: usize, align: usize) -> Option<*mut u8> {
-    let (own, bins) = fast_bins(thread::fast_cache(), size, align)?;
+fn pop(cache: &'static Cache, size: usize, align: usize) -> Option<*mut u8> {
+    let (own, bins) = fast_bins(cache, size, align)?;
     // SAFETY: the table's first column has classes.
     unsafe { own.pop(bins[0].into()) }.map(ptr::with_exposed_provenance_mut)
 }
@@ -49,7 +49,7 @@ unsafe fn push_or_release(block: *mut u8, layout: Layout) {
         }
     }
     // SAFETY: the caller's promises are the ones that this needs.
-    unsafe { shell::release(block, layout.size(), layout.align()) };
+    unsafe { shell::release(block, layout.size(), layout.align(), cache) };
 }
 
 // SAFETY: a block is taken out of exactly one bin, slab or free range, and its size and alignment
@@ -57,16 +57,18 @@ unsafe fn push_or_release(block: *mut u8, layout: Layout) {
 unsafe impl GlobalAlloc for HostHeap {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the two are those of a layout.
-        let slowly = || unsafe { shell::allocate(layout.size(), layout.align()) };
-        pop(layout.size(), layout.align()).unwrap_or_else(slowly)
+        let cache = thread::fast_cache();
+        // SAFETY: the two are those of a layout, and the cache is this thread's.
+        let slowly = || unsafe { shell::allocate(layout.size(), layout.align(), cache) };
+        pop(cache, layout.size(), layout.align()).unwrap_or_else(slowly)
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        let Some(block) = pop(layout.size(), layout.align()) else {
-            // SAFETY: the two are those of a layout.
-            return unsafe { shell::allocate_zeroed(layout.size(), layout.align()) };
+        let cache = thread::fast_cache();
+        let Some(block) = pop(cache, layout.size(), layout.align()) else {
+            // SAFETY: the two are those of a layout, and the cache is this thread's.
+            return unsafe { shell::allocate_zeroed(layout.size(), layout.align(), cache) };
         };
         // SAFETY: the block has at least that many bytes, and nobody else has it.
         unsafe { block.write_bytes(0, layout.size()) };
@@ -103,6 +105,6 @@ unsafe impl GlobalAlloc for HostHeap {
             }
         }
         // SAFETY: the caller's promises are the ones that this needs.
-        unsafe { shell::resize(block, layout.size(), align, new_size) }
+        unsafe { shell::resize(block, layout.size(), align, new_size, cache) }
     }
 }

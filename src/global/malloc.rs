@@ -123,11 +123,12 @@ fn allocate_as(layout: Layout, contents: Contents) -> *mut u8 {
     if reentry::is_aside() || !process::is_ready_for_c() {
         return Aside::allocate(layout, contents);
     }
-    // SAFETY: the two are those of a layout.
+    let cache = thread::fast_cache();
+    // SAFETY: the two are those of a layout, and the cache is this thread's.
     let block = unsafe {
         match contents {
-            Contents::Any => shell::allocate(layout.size(), layout.align()),
-            Contents::Zeroed => shell::allocate_zeroed(layout.size(), layout.align()),
+            Contents::Any => shell::allocate(layout.size(), layout.align(), cache),
+            Contents::Zeroed => shell::allocate_zeroed(layout.size(), layout.align(), cache),
         }
     };
     if host::is_bypassed() && !block.is_null() {
@@ -187,7 +188,9 @@ pub unsafe extern "C" fn release(block: *mut u8) {
     unsafe {
         match keeper {
             Keeper::Aside => Aside::release(block, layout),
-            _ => reentry::without_spawning(|| shell::release(block, layout.size(), layout.align())),
+            _ => reentry::without_spawning(|| {
+                shell::release(block, layout.size(), layout.align(), thread::fast_cache())
+            }),
         }
     }
 }
@@ -219,10 +222,13 @@ pub unsafe extern "C" fn resize(block: *mut u8, size: usize) -> *mut u8 {
         };
         match keeper {
             Keeper::Aside => Aside::resize(block, old, size),
-            Keeper::Heap => shell::resize(block, old.size(), old.align(), size),
+            Keeper::Heap => {
+                shell::resize(block, old.size(), old.align(), size, thread::fast_cache())
+            }
             Keeper::Bypass => {
                 aside::set_counted(block, old, false);
-                let moved = shell::resize(block, old.size(), old.align(), size);
+                let moved =
+                    shell::resize(block, old.size(), old.align(), size, thread::fast_cache());
                 let (live, layout) = if moved.is_null() { (block, old) } else { (moved, new) };
                 aside::set_counted(live, layout, true);
                 moved

@@ -4,6 +4,7 @@
 //! unwinds out of the allocator.
 
 use super::exit;
+use crate::host::heap::Cache;
 use crate::host::hooks::{
     self, BudgetPath, Budgeted, Calls, Checked, Contents, Either, FromHeap, FromSystem, OnRefusal,
     Sampled, Scoped, Scratch, Tracked,
@@ -43,36 +44,51 @@ fn watched<R>(call: impl FnOnce() -> R) -> R {
 
 /// # Safety
 ///
-/// The size and the alignment are those of a layout.
+/// The size and the alignment are those of a layout, and `cache` is this thread's `fast_cache`.
 #[inline(never)]
-pub(super) unsafe extern "C" fn allocate(size: usize, align: usize) -> *mut u8 {
+pub(super) unsafe extern "C" fn allocate(
+    size: usize,
+    align: usize,
+    cache: &'static Cache,
+) -> *mut u8 {
     // SAFETY: as the caller promises.
-    let slowly = || unsafe { allocate_through_hooks(size, align, false) };
-    BudgetPath::open_for(size, align).and_then(BudgetPath::allocate).unwrap_or_else(slowly)
+    unsafe {
+        let block = BudgetPath::open_for(cache, size, align).and_then(BudgetPath::allocate);
+        block.unwrap_or_else(|| allocate_through_hooks(size, align, false))
+    }
 }
 
 /// # Safety
 ///
 /// As for [`allocate`].
 #[inline(never)]
-pub(super) unsafe extern "C" fn allocate_zeroed(size: usize, align: usize) -> *mut u8 {
-    let Some(block) = BudgetPath::open_for(size, align).and_then(BudgetPath::allocate) else {
-        // SAFETY: as the caller promises.
-        return unsafe { allocate_through_hooks(size, align, true) };
-    };
-    // SAFETY: the block has at least that many bytes, and nobody else has it.
-    unsafe { block.write_bytes(0, size) };
-    block
+pub(super) unsafe extern "C" fn allocate_zeroed(
+    size: usize,
+    align: usize,
+    cache: &'static Cache,
+) -> *mut u8 {
+    // SAFETY: as the caller promises. A block has at least that many bytes, and nobody else has it.
+    unsafe {
+        let block = BudgetPath::open_for(cache, size, align).and_then(BudgetPath::allocate);
+        let block = block.inspect(|block| block.write_bytes(0, size));
+        block.unwrap_or_else(|| allocate_through_hooks(size, align, true))
+    }
 }
 
 /// # Safety
 ///
-/// As for [`Calls::release`], with the layout in two parts.
+/// As for [`Calls::release`], with the layout in two parts, and as for [`allocate`].
 #[inline(never)]
-pub(super) unsafe extern "C" fn release(block: *mut u8, size: usize, align: usize) {
+pub(super) unsafe extern "C" fn release(
+    block: *mut u8,
+    size: usize,
+    align: usize,
+    cache: &'static Cache,
+) {
     // SAFETY: as the caller promises.
     unsafe {
-        if !BudgetPath::open_for(size, align).is_some_and(|path| path.release(block)) {
+        let path = BudgetPath::open_for(cache, size, align);
+        if !path.is_some_and(|path| !path.needs_hooks(block) && path.release(block)) {
             release_through_hooks(block, size, align);
         }
     }
@@ -80,16 +96,19 @@ pub(super) unsafe extern "C" fn release(block: *mut u8, size: usize, align: usiz
 
 /// # Safety
 ///
-/// As for [`Calls::resize`], with the layout in two parts.
+/// As for [`Calls::resize`], with the layout in two parts, and as for [`allocate`].
 #[inline(never)]
 pub(super) unsafe extern "C" fn resize(
     block: *mut u8,
     size: usize,
     align: usize,
     new_size: usize,
+    cache: &'static Cache,
 ) -> *mut u8 {
-    if let Some(old) = BudgetPath::open_for(size, align).filter(|old| !old.needs_hooks(block))
-        && let Some(new) = BudgetPath::open_for(new_size, align)
+    // SAFETY: as the caller promises.
+    let path = |size| unsafe { BudgetPath::open_for(cache, size, align) };
+    if let Some((old, new)) = path(size).zip(path(new_size))
+        && !old.needs_hooks(block)
     {
         if let Some(same) = old.resize_in_place(block, new) {
             return same;
@@ -99,19 +118,15 @@ pub(super) unsafe extern "C" fn resize(
             // the old one, which has this layout.
             unsafe {
                 ptr::copy_nonoverlapping(block, moved, size.min(new_size));
-                release(block, size, align);
+                if !old.release(block) {
+                    release_through_hooks(block, size, align);
+                }
             }
             return moved;
         }
     }
-    // SAFETY: as in `release_through_hooks`.
-    unsafe {
-        let layout = Layout::from_size_align_unchecked(size, align);
-        match switch::is_on() || hooks::is_marked(block) {
-            true => watched(move || Watched::resize(block, layout, new_size)),
-            false => Unwatched::resize(block, layout, new_size),
-        }
-    }
+    // SAFETY: as the caller promises.
+    unsafe { resize_through_hooks(block, size, align, new_size) }
 }
 
 /// # Safety
@@ -142,6 +157,26 @@ unsafe extern "C" fn release_through_hooks(block: *mut u8, size: usize, align: u
         match switch::is_on() || hooks::is_marked(block) {
             true => watched(move || Watched::release(block, layout)),
             false => Budgeted::<Heap>::release(block, layout),
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`resize`].
+#[inline(never)]
+unsafe extern "C" fn resize_through_hooks(
+    block: *mut u8,
+    size: usize,
+    align: usize,
+    new_size: usize,
+) -> *mut u8 {
+    // SAFETY: as in `release_through_hooks`.
+    unsafe {
+        let layout = Layout::from_size_align_unchecked(size, align);
+        match switch::is_on() || hooks::is_marked(block) {
+            true => watched(move || Watched::resize(block, layout, new_size)),
+            false => Unwatched::resize(block, layout, new_size),
         }
     }
 }

@@ -46,12 +46,18 @@ fn set_cache(cache: &'static Cache) {
     FAST_CACHE.set(if DIVERSIONS.get() != 0 { &NO_CACHE } else { cache });
 }
 
+/// Whether a [`fast_cache`] is no thread's. Any other is the calling thread's own.
+#[inline(always)]
+pub(super) fn is_stand_in(cache: &Cache) -> bool {
+    ptr::eq(cache, &NO_CACHE)
+}
+
 /// The thread's cache, if it has one already.
 #[inline]
 pub(super) fn existing() -> Option<Owned<'static>> {
     let cache = CACHE.get();
     // SAFETY: `attach` stored it for this thread, and `detach_at_exit` takes it out first.
-    (!ptr::eq(cache, &NO_CACHE)).then(|| unsafe { Owned::new(cache) })
+    (!is_stand_in(cache)).then(|| unsafe { Owned::new(cache) })
 }
 
 /// The thread's cache. `None` after the thread's exit hook, or if there is no memory for one.

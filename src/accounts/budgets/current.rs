@@ -53,9 +53,11 @@ pub(crate) fn is_impatient() -> bool {
 /// Adds `bytes` to the thread's budget, which is not the root.
 #[inline]
 pub(crate) fn post(bytes: i64) {
-    let mut visit = VISIT.get();
-    TREE.post(&mut visit, bytes);
-    VISIT.set(visit);
+    VISIT.with(|cell| {
+        let mut visit = cell.get();
+        TREE.post(&mut visit, bytes);
+        cell.set(visit);
+    });
 }
 
 /// Moves the thread to another budget, and returns where it was. The caller has a handle on

@@ -257,6 +257,18 @@ impl<'a> Owned<'a> {
         unsafe { self.0.bins.pop::<true>(class) }
     }
 
+    /// How many blocks have been popped for a class.
+    ///
+    /// # Safety
+    ///
+    /// `class` is below `CLASS_COUNT`.
+    #[inline(always)]
+    pub(crate) unsafe fn pops(self, class: usize) -> u64 {
+        // SAFETY: as the caller promises.
+        unsafe { core::hint::assert_unchecked(class < CLASS_COUNT) };
+        self.0.bins.allocations(class)
+    }
+
     /// # Safety
     ///
     /// `bin` is below `BIN_COUNT`. The block is a live one of the bin's class, not used again.

@@ -1,24 +1,28 @@
 //! The fast path's twin, which serves in its place while budgets exist.
 //!
 //! It makes the same pop or push, and asks of each address whether the block counts. Only then does
-//! it call anything.
+//! it call anything. It is handed the thread's cache and reads no thread-local, since in a library
+//! the compiler takes that for a call, and saves registers around it.
 
 use super::budgeted::{self, WholeHeap};
 use super::is_marked;
 use crate::accounts::budgets::{TREE, marks};
 use crate::host::geometry::{BINS_BY_SIZE, CLASSES, last_byte};
-use crate::host::heap::Owned;
+use crate::host::heap::{Cache, Owned};
 use crate::host::{homes, switch, thread};
+use crate::sys::unlikely;
 use core::cell::Cell;
 use core::ptr;
 
-/// How many allocations a thread makes between looks at whether any budget is left, and how many
-/// more for each record that a look may have to read.
-const LOOK_EVERY: usize = 1 << 16;
-const LOOK_EVERY_PER_RECORD: usize = 256;
+/// A thread's clock ticks at every so many allocations of one class.
+const ALLOCATIONS_PER_TICK: u64 = 1 << 12;
+/// How many ticks pass between a thread's looks at whether any budget is left. There is one more for
+/// so many records, which a look may have to read.
+const TICKS_PER_LOOK: usize = 16;
+const RECORDS_PER_TICK: usize = 16;
 
 std::thread_local! {
-    static UNTIL_LOOK: Cell<usize> = const { Cell::new(LOOK_EVERY) };
+    static TICKS_UNTIL_LOOK: Cell<usize> = const { Cell::new(TICKS_PER_LOOK) };
 }
 
 /// A small layout that this path may serve, on this thread.
@@ -29,46 +33,58 @@ pub(crate) struct BudgetPath {
 }
 
 impl BudgetPath {
+    /// # Safety
+    ///
+    /// `cache` is the calling thread's [`fast_cache`](thread::fast_cache).
     #[inline(always)]
-    pub(crate) fn open_for(size: usize, align: usize) -> Option<Self> {
+    pub(crate) unsafe fn open_for(
+        cache: &'static Cache,
+        size: usize,
+        align: usize,
+    ) -> Option<Self> {
         let last = last_byte(size, align);
-        if last >= switch::budget_gate() {
-            return None;
-        }
-        let own = thread::existing().filter(|own| ptr::eq(own.cache(), thread::fast_cache()))?;
-        // SAFETY: the gate is at most `SMALL_MAX`, which the table covers.
-        Some(Self { own, bins: unsafe { BINS_BY_SIZE.get_unchecked(last / 8) } })
+        // SAFETY: as the caller promises. The gate is at most `SMALL_MAX`, which the table covers.
+        (last < switch::budget_gate() && !thread::is_stand_in(cache)).then(|| unsafe {
+            Self { own: Owned::new(cache), bins: BINS_BY_SIZE.get_unchecked(last / 8) }
+        })
+    }
+
+    #[inline(always)]
+    fn class(self) -> usize {
+        self.bins[0].into()
     }
 
     #[inline(always)]
     fn size(self) -> usize {
         // SAFETY: the table's first column has classes.
-        unsafe { CLASSES.get_unchecked(usize::from(self.bins[0])).size as usize }
+        unsafe { CLASSES.get_unchecked(self.class()).size as usize }
     }
 
     /// `None` if the bin is empty.
     #[inline(always)]
     pub(crate) fn allocate(self) -> Option<*mut u8> {
         // SAFETY: the table's first column has classes.
-        let addr = unsafe { self.own.pop(self.bins[0].into()) }?;
-        UNTIL_LOOK.set(UNTIL_LOOK.get() - 1);
-        Some(match UNTIL_LOOK.get() == 0 || marks::counts(addr, self.size()) {
-            true => finish_allocation(addr, self.size()),
-            false => ptr::with_exposed_provenance_mut(addr),
+        let (addr, count) = unsafe { (self.own.pop(self.class())?, self.own.pops(self.class())) };
+        Some(if count.is_multiple_of(ALLOCATIONS_PER_TICK) {
+            unlikely(tick_and_charge(addr, self.size()))
+        } else if marks::counts(addr, self.size()) {
+            unlikely(charge(addr, self.size()))
+        } else {
+            ptr::with_exposed_provenance_mut(addr)
         })
     }
 
-    /// `false` if the block needs the hooks, or the bin is full.
+    /// `false` if the bin is full.
     ///
     /// # Safety
     ///
-    /// `block` is live, has this layout, and is not used again after `true`.
+    /// `block` is live, has this layout, does not need the hooks, and is not used again after `true`.
     #[inline(always)]
     pub(crate) unsafe fn release(self, block: *mut u8) -> bool {
-        if self.needs_hooks(block) {
-            return false;
-        }
-        let bin = self.bins[usize::from(homes::is_foreign(block.addr(), self.own.cache().home()))];
+        let bin = match homes::is_foreign(block.addr(), self.own.cache().home()) {
+            true => unlikely(self.bins[1]),
+            false => self.bins[0],
+        };
         // SAFETY: both columns have bins of the block's class, and the caller gives it up.
         unsafe { self.own.push(bin.into(), block.expose_provenance()) }
     }
@@ -76,7 +92,7 @@ impl BudgetPath {
     /// The block, which does not need the hooks, if it stays in its class.
     #[inline(always)]
     pub(crate) fn resize_in_place(self, block: *mut u8, new: Self) -> Option<*mut u8> {
-        (self.bins[0] == new.bins[0]).then(|| {
+        (self.class() == new.class()).then(|| {
             self.own.add_other_allocations(1);
             ptr::with_exposed_provenance_mut(block.addr())
         })
@@ -90,11 +106,15 @@ impl BudgetPath {
 
 /// `extern "C"` so that it cannot unwind, and its caller can jump to it.
 #[inline(never)]
-extern "C" fn finish_allocation(addr: usize, size: usize) -> *mut u8 {
+extern "C" fn charge(addr: usize, size: usize) -> *mut u8 {
     budgeted::charge(budgeted::mark(addr, size));
-    if UNTIL_LOOK.get() == 0 {
-        let records = TREE.stop_watching_if_empty(&WholeHeap);
-        UNTIL_LOOK.set(LOOK_EVERY.saturating_add(records.saturating_mul(LOOK_EVERY_PER_RECORD)));
-    }
     ptr::with_exposed_provenance_mut(addr)
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn tick_and_charge(addr: usize, size: usize) -> *mut u8 {
+    let look = || TICKS_PER_LOOK + TREE.stop_watching_if_empty(&WholeHeap) / RECORDS_PER_TICK;
+    TICKS_UNTIL_LOOK.set(TICKS_UNTIL_LOOK.get().checked_sub(1).unwrap_or_else(look));
+    charge(addr, size)
 }

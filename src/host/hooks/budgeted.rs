@@ -67,7 +67,9 @@ pub(crate) fn in_budget<R>(budget: Id, when_over: WhenOver, work: impl FnOnce() 
     }
     let _return = Return(move_thread(budget, when_over));
     // The optimiser treats allocation as having no effect, and could move it out of the budget.
-    black_box(black_box(work)())
+    let result = black_box(work)();
+    black_box(&result);
+    result
 }
 
 /// Runs the heap's own `work`, which no budget is to pay for or hold up.
