@@ -38,9 +38,9 @@ fn time(stream: &CudaStream, size: usize, barrier: &Barrier) -> f64 {
 
 /// The slowest thread's time.
 fn time_on_each(streams: &[Arc<CudaStream>], size: usize) -> f64 {
-    let barrier = Barrier::new(streams.len());
+    let barrier = &Barrier::new(streams.len());
     thread::scope(|scope| {
-        let spawn = |stream| scope.spawn(|| time(Arc::as_ref(stream), size, &barrier));
+        let spawn = |stream| scope.spawn(move || time(Arc::as_ref(stream), size, barrier));
         let threads: Vec<_> = streams.iter().map(spawn).collect();
         threads.into_iter().map(|it| it.join().expect("a thread failed")).fold(0.0, f64::max)
     })

@@ -65,3 +65,8 @@ pub unsafe fn disable_graph_tracking() {
     #[cfg(hooked)]
     hook::disable_graph_tracking();
 }
+
+/// Compiles the code in the guide.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/cudarc.md")]
+mod guide {}

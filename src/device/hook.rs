@@ -59,6 +59,12 @@ pub fn overdrawing<T>(work: impl FnOnce() -> T) -> T {
     crate::host::limit::overdrawing(work)
 }
 
+/// Keeps `dlclose` from unloading the library that this code is in, if it is in one.
+#[cfg(target_os = "linux")]
+pub fn keep_library_loaded() {
+    crate::sys::keep_library_loaded();
+}
+
 /// Whether the user wants to read why a request was refused.
 pub fn reports_refusals() -> bool {
     crate::settings::get().refusal_report

@@ -161,6 +161,8 @@ pub(super) fn load() -> Result<(), String> {
             return Err("the loader misplaces absolute symbols, as glibc does before 2.28".into());
         }
     }
+    // The shim stays for good, so what it points to must too.
+    millpond::device::hook::keep_library_loaded();
     *loaded = Some(file);
     Ok(())
 }

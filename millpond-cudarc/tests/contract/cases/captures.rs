@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         case(a_capture_that_fails_keeps_nothing),
         case(a_capture_that_began_before_install_keeps_its_blocks),
         case(a_foreign_streams_capture_keeps_its_blocks),
+        case(the_heaps_own_capture_keeps_slices_too),
     ]
 }
 
@@ -194,4 +195,21 @@ fn a_foreign_streams_capture_keeps_its_blocks() {
     drop(capture(&stream, || drop(source)));
     drop(copy);
     assert_eq!(gpu.stats().bytes_in_use, LEN);
+}
+
+fn the_heaps_own_capture_keeps_slices_too() {
+    let (gpu, context) = start(0);
+    let stream = context.new_stream().unwrap();
+    let (source, mut copy) = source_and_copy(&stream);
+    let record = || {
+        stream.memcpy_dtod(&{ source }, &mut copy).unwrap();
+        Ok::<_, millpond::device::DeviceError>(())
+    };
+    let (graph, ()) = gpu.stream(&stream).unwrap().capture(record).unwrap();
+    scribble(&stream);
+    // SAFETY: the hook keeps the source, and the copy outlives the launch.
+    unsafe { graph.launch() }.unwrap();
+    assert_holds(&stream, &copy, 5);
+    drop((graph, copy, stream));
+    assert_all_returns(gpu, &context);
 }
