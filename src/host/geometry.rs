@@ -52,7 +52,7 @@ pub(crate) const PEAK_BOUND: usize = (1 << 20) - SMALL_MAX;
 /// How far they may pass their own highest before that.
 pub(crate) const PEAK_STEP: usize = 64 << 10;
 
-pub(crate) const CLASS_COUNT: usize = 54;
+pub(crate) const CLASS_COUNT: usize = 58;
 /// The classes below a cache line. Each has a second bin, for blocks that are to be sent home.
 pub(crate) const TINY_CLASSES: usize = 6;
 pub(crate) const CLASSES: [Class; CLASS_COUNT] = {
@@ -65,6 +65,8 @@ pub(crate) const CLASSES: [Class; CLASS_COUNT] = {
             48 | 80 => 16,
             ..128 => 8,
             128..1024 => (1 << usize::ilog2(size)) / 8,
+            // A buffer of a round size often comes with a header, so the first step is in two.
+            _ if size < (1 << usize::ilog2(size)) / 4 * 5 => (1 << usize::ilog2(size)) / 8,
             _ => (1 << usize::ilog2(size)) / 4,
         };
         classes[index] = class_of_size(size);
