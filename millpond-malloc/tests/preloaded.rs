@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 /// Only the harness asks for it. It is not this program's allocator, nor the library's heap.
-#[allow(dead_code)]
+#[cfg(all(target_os = "linux", target_arch = "x86_64", not(target_feature = "crt-static")))]
 static HEAP: millpond::HostHeap = millpond::HostHeap;
 
 #[cfg(all(target_os = "linux", target_arch = "x86_64", not(target_feature = "crt-static")))]

@@ -5,7 +5,9 @@
 
 use super::shell;
 use crate::host::aside::{self, Aside};
-use crate::host::geometry::{BINS_BY_SIZE, CLASSES, class_for, last_byte};
+use crate::host::geometry::{
+    BINS_BY_SIZE, CLASS_COUNT, CLASSES, TINY_CLASSES, class_for, last_byte,
+};
 use crate::host::heap::{Cache, Owned};
 use crate::host::hooks::{self, Calls, Contents};
 use crate::host::{self, homes, process, thread};
@@ -25,6 +27,12 @@ pub fn start() {
 /// Registers the heap's fork handlers, unless that has begun.
 pub fn watch_forks() {
     process::watch_forks();
+}
+
+/// Runs a `call` in which the heap starts no thread and walks no stack.
+#[inline]
+pub fn restrained<R>(call: impl FnOnce() -> R) -> R {
+    reentry::restrained(call)
 }
 
 /// Where the calling thread's cache is kept. Whoever reads it has to use the result for one call of
@@ -73,7 +81,6 @@ impl FastCache {
     /// `block` is live, and if it is taken is not used again.
     #[inline(always)]
     pub unsafe fn push(self, block: *mut u8) -> bool {
-        use crate::host::geometry::{CLASS_COUNT, TINY_CLASSES};
         let Some((own, class)) = self.class_of(block) else { return false };
         let bin = match homes::is_foreign(block.addr(), self.0.home()) {
             true => unlikely(if class < TINY_CLASSES { CLASS_COUNT + class } else { class }),
@@ -119,8 +126,13 @@ pub fn allocate_zeroed(layout: Layout) -> *mut u8 {
 }
 
 #[inline(always)]
+fn serves_aside() -> bool {
+    reentry::is_aside() || !process::is_ready_for_c()
+}
+
+#[inline(always)]
 fn allocate_as(layout: Layout, contents: Contents) -> *mut u8 {
-    if reentry::is_aside() || !process::is_ready_for_c() {
+    if serves_aside() {
         return Aside::allocate(layout, contents);
     }
     let cache = thread::fast_cache();
@@ -188,7 +200,7 @@ pub unsafe extern "C" fn release(block: *mut u8) {
     unsafe {
         match keeper {
             Keeper::Aside => Aside::release(block, layout),
-            _ => reentry::without_spawning(|| {
+            _ => restrained(|| {
                 shell::release(block, layout.size(), layout.align(), thread::fast_cache())
             }),
         }
@@ -209,10 +221,12 @@ pub unsafe extern "C" fn resize(block: *mut u8, size: usize) -> *mut u8 {
     let Ok(new) = Layout::from_size_align(size, found.align().max(ALIGN)) else {
         return ptr::null_mut();
     };
+    // The result has to lie where a new block would, or the hooks and the limit get the wrong ones.
+    let keeps_keeper = (keeper == Keeper::Aside) == serves_aside();
     // SAFETY: the block is live, its keeper knows it by `old`, and `new` is a layout. A block that
     // is copied to is distinct, and both have the bytes.
     unsafe {
-        let Some(old) = with_c_alignment(block, keeper, found) else {
+        let Some(old) = with_c_alignment(block, keeper, found).filter(|_| keeps_keeper) else {
             let moved = allocate(new);
             if !moved.is_null() {
                 ptr::copy_nonoverlapping(block, moved, found.size().min(size));

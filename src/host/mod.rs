@@ -55,7 +55,7 @@ pub(crate) fn granted_size(layout: Layout) -> usize {
 
 /// The class of the small block at `addr`. `None` for a large one, and for memory of others.
 #[inline(always)]
-#[allow(dead_code, reason = "only a free that is not told the size needs it")]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only C's `free` needs it"))]
 pub(crate) fn class_at(addr: usize) -> Option<usize> {
     HEAP.entry_at(addr).class()
 }
@@ -63,7 +63,7 @@ pub(crate) fn class_at(addr: usize) -> Option<usize> {
 /// A layout that the live block at `block` can be released or resized with, all of whose bytes are
 /// usable. `None` for memory of others.
 #[inline]
-#[allow(dead_code, reason = "as for `class_at`")]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only C's `free` needs it"))]
 pub(crate) fn layout_of(block: *mut u8) -> Option<Layout> {
     let entry = HEAP.entry_at(block.addr());
     let (size, align) = match entry.class() {

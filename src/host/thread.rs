@@ -30,7 +30,7 @@ pub(crate) fn fast_cache() -> &'static Cache {
 }
 
 /// Where this thread's [`fast_cache`] is kept, for a library that reaches it without the loader.
-#[allow(dead_code, reason = "only C's `malloc` needs it")]
+#[cfg(target_os = "linux")]
 pub(crate) fn fast_cache_place() -> *const &'static Cache {
     FAST_CACHE.with(|cell| cell.as_ptr().cast_const())
 }

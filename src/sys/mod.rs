@@ -65,8 +65,9 @@ pub(crate) const SPAWNS_WITHOUT_ALLOCATING: bool = HAS_PAGES;
 /// How much stack a helper thread gets.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum StackSize {
-    /// Enough for the allocator's own code.
-    Small = 256 << 10,
+    /// Enough for the allocator's own code, and for the handlers of `exit`, which the last thread of
+    /// a process runs.
+    Small = 1 << 20,
     /// What Rust gives a thread, for running the program's code.
     Full = 2 << 20,
 }

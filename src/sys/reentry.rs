@@ -7,7 +7,7 @@ use std::thread::LocalKey;
 
 std::thread_local! {
     static IS_ASIDE: Cell<bool> = const { Cell::new(false) };
-    static IS_SPAWNING_BARRED: Cell<bool> = const { Cell::new(false) };
+    static IS_RESTRAINED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs the heap's own `calls` into the C library. What they ask of `malloc` is served aside: it
@@ -17,23 +17,31 @@ pub(crate) fn aside<R>(calls: impl FnOnce() -> R) -> R {
     with_raised(&IS_ASIDE, calls)
 }
 
+#[cfg(target_os = "linux")]
 #[inline]
-#[allow(dead_code, reason = "only Linux has `malloc`")]
 pub(crate) fn is_aside() -> bool {
     IS_ASIDE.get()
 }
 
-/// Runs C's `free`, which glibc calls while it holds a lock that `pthread_create` takes.
+/// Runs a `call` of C's in which the heap must neither start a thread nor walk the stack, since the
+/// caller may hold a lock that those take. glibc does in `free`.
+#[cfg(target_os = "linux")]
 #[inline]
-#[allow(dead_code, reason = "only Linux has `malloc`")]
-pub(crate) fn without_spawning<R>(free: impl FnOnce() -> R) -> R {
-    with_raised(&IS_SPAWNING_BARRED, free)
+pub(crate) fn restrained<R>(call: impl FnOnce() -> R) -> R {
+    with_raised(&IS_RESTRAINED, call)
 }
 
 /// If not, a helper thread has to be started by a later call.
 #[inline]
 pub(crate) fn may_spawn() -> bool {
-    !IS_SPAWNING_BARRED.get()
+    !IS_RESTRAINED.get()
+}
+
+/// If not, the block gets no sample.
+#[cfg(feature = "profile")]
+#[inline]
+pub(crate) fn may_walk_stack() -> bool {
+    !IS_RESTRAINED.get()
 }
 
 #[inline(always)]

@@ -5,6 +5,9 @@
 //! heap cannot leave it to its first call, which may come from inside `pthread_atfork`.
 
 use core::ffi::{c_int, c_void};
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::Relaxed;
+use core::{mem, ptr};
 use millpond::__malloc as heap;
 
 type Handler = Option<unsafe extern "C" fn()>;
@@ -19,11 +22,19 @@ unsafe extern "C" fn __register_atfork(
     library: *mut c_void,
 ) -> c_int {
     heap::watch_forks();
-    // SAFETY: the name ends in a NUL, glibc's function has this type, and null becomes `None`.
-    let next = unsafe {
-        let next = libc::dlsym(libc::RTLD_NEXT, c"__register_atfork".as_ptr());
-        core::mem::transmute::<*mut c_void, Option<Register>>(next)
-    };
     // SAFETY: the arguments are the caller's, unchanged.
-    next.map_or(libc::ENOMEM, |next| unsafe { next(before, parent, child, library) })
+    glibcs_own().map_or(libc::ENOMEM, |next| unsafe { next(before, parent, child, library) })
+}
+
+/// Found as the heap starts, and kept: `dlsym` takes the loader's lock, and `pthread_atfork` may not.
+fn glibcs_own() -> Option<Register> {
+    // ORDERING: Relaxed. Every thread would store the same address of code.
+    static FOUND: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+    // SAFETY: the name ends in a NUL, glibc's function has this type, and null becomes `None`.
+    unsafe {
+        if FOUND.load(Relaxed).is_null() {
+            FOUND.store(libc::dlsym(libc::RTLD_NEXT, c"__register_atfork".as_ptr()), Relaxed);
+        }
+        mem::transmute::<*mut c_void, Option<Register>>(FOUND.load(Relaxed))
+    }
 }

@@ -3,6 +3,7 @@
 //! Where the standards leave a choice, each does as the C library that it replaces. None calls
 //! another by its exported name, which a library further up may have taken.
 
+use super::callers::{Caller, export_with_caller};
 use super::fast_cache;
 use core::alloc::Layout;
 use core::ffi::{c_int, c_void};
@@ -44,15 +45,31 @@ extern "C" fn aligned(size: usize, align: usize) -> *mut c_void {
 }
 
 #[inline(never)]
-extern "C" fn allocate_slowly(size: usize) -> *mut c_void {
-    or_out_of_memory(layout_for(size, ALIGN).map_or(ptr::null_mut(), heap::allocate))
+extern "C" fn allocate_slowly(size: usize, caller: Caller) -> *mut c_void {
+    let Some(layout) = layout_for(size, ALIGN) else { return fail(libc::ENOMEM) };
+    or_out_of_memory(caller.serve(|| heap::allocate(layout)))
 }
 
-#[inline(always)]
-fn allocate(size: usize) -> *mut c_void {
+#[inline(never)]
+extern "C" fn allocate_zeroed_slowly(size: usize, caller: Caller) -> *mut c_void {
+    let Some(layout) = layout_for(size, ALIGN) else { return fail(libc::ENOMEM) };
+    or_out_of_memory(caller.serve(|| heap::allocate_zeroed(layout)))
+}
+
+#[inline]
+extern "C" fn allocate(size: usize, caller: Caller) -> *mut c_void {
     match fast_cache().and_then(|cache| cache.pop(size, ALIGN)) {
         Some(block) => block.cast(),
-        None => allocate_slowly(size),
+        None => allocate_slowly(size, caller),
+    }
+}
+
+extern "C" fn allocate_zeroed(count: usize, size: usize, caller: Caller) -> *mut c_void {
+    let size = count.saturating_mul(size);
+    match fast_cache().and_then(|cache| cache.pop(size, ALIGN)) {
+        // SAFETY: the block has at least that many bytes, and nobody else has it.
+        Some(block) => unsafe { libc::memset(block.cast(), 0, size) },
+        None => allocate_zeroed_slowly(size, caller),
     }
 }
 
@@ -72,10 +89,9 @@ unsafe fn release(block: *mut c_void) {
 /// # Safety
 ///
 /// `block` is null or live. If the result is not null, or the size is zero, it is not used again.
-#[inline(always)]
-unsafe fn resize(block: *mut c_void, size: usize) -> *mut c_void {
+unsafe extern "C" fn resize(block: *mut c_void, size: usize, caller: Caller) -> *mut c_void {
     if block.is_null() {
-        return allocate(size);
+        return allocate(size, caller);
     }
     // SAFETY: as the caller promises.
     unsafe {
@@ -86,7 +102,7 @@ unsafe fn resize(block: *mut c_void, size: usize) -> *mut c_void {
         if let Some(moved) = fast_cache().and_then(|cache| cache.resize(block.cast(), size)) {
             return moved.cast();
         }
-        or_out_of_memory(heap::resize(block.cast(), size.max(1)))
+        or_out_of_memory(caller.serve(|| heap::resize(block.cast(), size.max(1))))
     }
 }
 
@@ -95,22 +111,9 @@ fn page_size() -> usize {
     unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn malloc(size: usize) -> *mut c_void {
-    allocate(size)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn calloc(count: usize, size: usize) -> *mut c_void {
-    let size = count.saturating_mul(size);
-    let Some(block) = fast_cache().and_then(|cache| cache.pop(size, ALIGN)) else {
-        let layout = layout_for(size, ALIGN);
-        return or_out_of_memory(layout.map_or(ptr::null_mut(), heap::allocate_zeroed));
-    };
-    // SAFETY: the block has at least that many bytes, and nobody else has it.
-    unsafe { block.write_bytes(0, size) };
-    block.cast()
-}
+export_with_caller!(fn malloc(size: usize) => allocate, "rsi", "x1");
+export_with_caller!(fn calloc(count: usize, size: usize) => allocate_zeroed, "rdx", "x2");
+export_with_caller!(fn realloc(block: *mut c_void, size: usize) => resize, "rdx", "x2");
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn free(block: *mut c_void) {
@@ -133,15 +136,9 @@ unsafe extern "C" fn free_aligned_sized(block: *mut c_void, align: usize, size: 
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
-    // SAFETY: as in `free`.
-    unsafe { resize(block, size) }
-}
-
-#[unsafe(no_mangle)]
 unsafe extern "C" fn reallocarray(block: *mut c_void, count: usize, size: usize) -> *mut c_void {
     // SAFETY: as in `free`.
-    unsafe { resize(block, count.saturating_mul(size)) }
+    unsafe { resize(block, count.saturating_mul(size), Caller::OTHER) }
 }
 
 #[unsafe(no_mangle)]

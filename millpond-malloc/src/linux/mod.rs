@@ -2,6 +2,7 @@
 
 #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
 mod atfork;
+mod callers;
 mod family;
 #[cfg(target_arch = "x86_64")]
 mod thread_locals;
@@ -26,6 +27,7 @@ static RUN_AT_LOAD: extern "C" fn() = start;
 /// Other libraries' constructors may have run, and allocated, before this.
 extern "C" fn start() {
     heap::start();
+    callers::locate();
     #[cfg(target_arch = "x86_64")]
     thread_locals::locate_fast_cache();
 }

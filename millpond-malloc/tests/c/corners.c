@@ -3,11 +3,16 @@
 #define _GNU_SOURCE
 #include <assert.h>
 #include <dlfcn.h>
+#include <execinfo.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -43,6 +48,7 @@ static void fork_often(void) {
 static void loader(void) {
   before_libc = realloc(before_libc, 1000);
   assert(strcmp(before_libc, "early") == 0);
+  assert(realloc(before_libc, 300 * MIB) == NULL);
   free(before_libc);
   assert(malloc(300 * MIB) == NULL);
   assert(dlsym(RTLD_DEFAULT, "absent") == NULL && strstr(dlerror(), "absent"));
@@ -84,13 +90,19 @@ static void streams(void) {
   _exit(0);
 }
 
+static void *open_library(long index) {
+  char name[32];
+  sprintf(name, "./tls%ld.so", index);
+  void *library = dlopen(name, RTLD_NOW);
+  assert(library);
+  return library;
+}
+
 static void *open_and_close(void *first) {
   for (int round = 0; round < 5; round++) {
     void *libraries[40];
     for (int index = 0; index < 40; index++) {
-      char name[32];
-      sprintf(name, "./tls%ld.so", (long)first + index);
-      assert((libraries[index] = dlopen(name, RTLD_NOW)));
+      libraries[index] = open_library((long)first + index);
       ((void (*)(void))dlsym(libraries[index], "touch"))();
       churn();
     }
@@ -107,6 +119,56 @@ static void tls(void) {
   pthread_t other = start(open_and_close, (void *)40);
   open_and_close(0);
   pthread_join(other, NULL);
+}
+
+static void *allocate_and_stay(void *has_allocated) {
+  assert(malloc(1));
+  sem_post(has_allocated);
+  for (;;) pause();
+}
+
+static int count_threads(void) {
+  struct stat folder;
+  assert(stat("/proc/self/task", &folder) == 0);
+  return folder.st_nlink - 2;
+}
+
+// The heap's purging thread ends when it is idle, and every 32nd slow call would start it again.
+static void open_as_the_purger_is_due(int index, int slow_calls) {
+  while (slow_calls--) assert(malloc(17000));
+  sem_t has_allocated;
+  sem_init(&has_allocated, 0, 0);
+  start(allocate_and_stay, &has_allocated);
+  sem_wait(&has_allocated);
+  malloc_trim(0);
+  while (count_threads() > 2) usleep(200000);
+  open_library(index);
+}
+
+// The 63rd library with thread-locals outgrows the loader's list of them, and pthread_create fails
+// an assertion until that dlopen has mended it.
+static void slots(void) {
+  assert(malloc(20 * MIB));
+  for (int index = 0; index < 64; open_library(index++))
+    for (int slow_calls = 0; index >= 61 && slow_calls < 32; slow_calls += 2)
+      if (fork() == 0) open_as_the_purger_is_due(index, slow_calls), _exit(0);
+  for (int status; wait(&status) > 0;) assert(status == 0);
+}
+
+// The unwinder sorts a JIT's table under its lock, in a block so large that a profiler samples it.
+static void unwinder(void) {
+  enum { FUNCTIONS = 200000 };
+  struct __attribute__((packed)) table {
+    struct { uint32_t length, zero; uint8_t rest[16]; } common;
+    struct { uint32_t length, back; uint64_t start, size; } functions[FUNCTIONS + 1];
+  } *table = calloc(1, sizeof *table);
+  table->common = (typeof(table->common)){20, 0, {1, 0, 1, 0x78, 16}};
+  for (uint32_t index = 0; index < FUNCTIONS; index++)
+    table->functions[index] = (typeof(*table->functions)){20, 28 + 24 * index, 4096 + index, 1};
+  void __register_frame(void *), *frames[4];
+  assert(backtrace(frames, 4) > 0);
+  __register_frame(table);
+  assert(backtrace(frames, 4) > 0);
 }
 
 static pthread_key_t keys[100];
@@ -173,6 +235,8 @@ int main(int count, char **arguments) {
   CORNER(atfork);
   CORNER(streams);
   CORNER(tls);
+  CORNER(slots);
+  CORNER(unwinder);
   CORNER(threads);
   CORNER(cancel);
   CORNER(main_exits);

@@ -2,7 +2,8 @@
 //! glibc when it is linked statically. Small ones are kept for reuse, and the rest are mappings.
 
 use crate::host::hooks::{Calls, Contents};
-use crate::sys::{Locked, memory};
+use crate::sys::Locked;
+use crate::sys::memory::{self, map_usable};
 use core::alloc::Layout;
 use core::ptr::{self, NonNull};
 
@@ -31,7 +32,7 @@ unsafe fn push(list: &mut usize, block: *mut u8) {
 fn take_small(size: usize) -> Option<*mut u8> {
     let list = &mut FREE.lock()[size.ilog2() as usize];
     if *list == 0 {
-        let chunk = memory::reserve(CHUNK, CHUNK)?;
+        let chunk = map_usable(CHUNK, CHUNK)?;
         // SAFETY: each block lies in the new chunk.
         (0..CHUNK).step_by(size).for_each(|at| unsafe { push(list, chunk.add(at).as_ptr()) });
     }
@@ -50,7 +51,7 @@ unsafe impl Calls for Backend {
         let size = granted(layout.size(), layout.align());
         if size >= CHUNK {
             let align = layout.align().max(memory::page_size());
-            return memory::reserve(size, align).map_or(ptr::null_mut(), NonNull::as_ptr);
+            return map_usable(size, align).map_or(ptr::null_mut(), NonNull::as_ptr);
         }
         let Some(block) = take_small(size) else { return ptr::null_mut() };
         if contents == Contents::Zeroed {

@@ -19,16 +19,22 @@ fn layout(size: usize) -> Option<Layout> {
 
 /// Zeroed, usable pages for the allocator's own records.
 pub(crate) fn map_records(size: usize) -> Option<NonNull<u8>> {
+    map_usable(size, page_size())
+}
+
+/// Zeroed, usable pages. No alignment beyond a page can be had.
+pub(crate) fn map_usable(size: usize, align: usize) -> Option<NonNull<u8>> {
+    let layout = layout(size).filter(|layout| layout.align() >= align)?;
     // SAFETY: the size is not zero.
-    NonNull::new(unsafe { System.alloc_zeroed(layout(size)?) })
+    NonNull::new(unsafe { System.alloc_zeroed(layout) })
 }
 
 /// # Safety
 ///
-/// The range is what `map_records` returned, and is not used again.
+/// The range is what `map_usable` returned, and is not used again.
 pub(crate) unsafe fn unmap(start: NonNull<u8>, size: usize) {
     require_whole_pages(start, size);
-    // SAFETY: `map_records` used the same layout.
+    // SAFETY: `map_usable` used the same layout.
     layout(size).inspect(|&layout| unsafe { System.dealloc(start.as_ptr(), layout) });
 }
 

@@ -29,7 +29,12 @@ const USABLE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
 /// Zeroed, usable pages for the allocator's own records.
 pub(crate) fn map_records(size: usize) -> Option<NonNull<u8>> {
-    map_with_small_pages(size, page_size(), USABLE)
+    map_usable(size, page_size())
+}
+
+/// Zeroed, usable pages at a multiple of `align`, which is at least a page.
+pub(crate) fn map_usable(size: usize, align: usize) -> Option<NonNull<u8>> {
+    map_with_small_pages(size, align, USABLE)
 }
 
 /// Address space at a multiple of `align`, which is at least a page. It has no access until it is

@@ -15,10 +15,10 @@ std::thread_local! {
     static IS_WALKING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Calls `record` with the innermost return addresses, unless this thread is in a walk already.
+/// Calls `record` with the innermost return addresses, unless this thread must not walk now.
 #[inline(never)]
 pub(crate) fn with_stack(record: impl FnOnce(&[usize])) {
-    if IS_WALKING.replace(true) {
+    if !reentry::may_walk_stack() || IS_WALKING.replace(true) {
         return;
     }
     let mut frames = [0; MOST_FRAMES];

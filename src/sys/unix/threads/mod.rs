@@ -6,7 +6,7 @@ pub(crate) use signals::SignalMask;
 
 use super::{keeping_errno, kernel};
 use crate::sys::StackSize;
-use crate::sys::reentry::aside;
+use crate::sys::reentry::{aside, may_spawn};
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicU8, AtomicUsize, Futex};
 use core::ffi::{CStr, c_void};
@@ -91,7 +91,7 @@ pub(crate) unsafe fn spawn(
         // SAFETY: the caller vouches for `run`, and `start` stays until its outcome is set.
         unsafe { create(stack as usize + kernel::stack_overhead(), &start) && has_begun(&start) }
     };
-    aside(|| keeping_errno(start_and_wait))
+    may_spawn() && aside(|| keeping_errno(start_and_wait))
 }
 
 /// # Safety
