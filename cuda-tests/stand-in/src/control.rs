@@ -17,10 +17,14 @@ struct Failure {
 thread_local! {
     static CALLS: Cell<u64> = const { Cell::new(0) };
     static FAILURE: RefCell<Option<Failure>> = const { RefCell::new(None) };
+    static BEFORE_RECORD: Cell<Option<extern "C" fn()>> = const { Cell::new(None) };
 }
 
 pub(crate) fn enter(function: &str) -> Status {
     CALLS.set(CALLS.get() + 1);
+    if function == "cuEventRecord" {
+        BEFORE_RECORD.take().inspect(|callback| callback());
+    }
     let injected = FAILURE.try_with(|failure| {
         let mut failure = failure.borrow_mut();
         let due = failure.as_mut().filter(|due| due.function == function)?;
@@ -53,6 +57,12 @@ unsafe extern "C" fn stand_in_fail(function: *const c_char, skip: u32, code: Cod
     // SAFETY: the caller passes a C string.
     let function = unsafe { CStr::from_ptr(function) }.to_string_lossy().into_owned();
     FAILURE.set(Some(Failure { function, skip, code }));
+}
+
+/// Runs `callback` at the start of this thread's next `cuEventRecord`, to widen a race.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_before_record(callback: extern "C" fn()) {
+    BEFORE_RECORD.set(Some(callback));
 }
 
 /// Withdraws this thread's injected failure. Returns whether it had already struck.

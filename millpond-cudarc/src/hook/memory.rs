@@ -39,6 +39,7 @@ pub(super) fn free_on(stream: Stream, address: u64) -> Result<bool, Code> {
         && let Some(client) = Client::known(stream)
         && let Some(Live { block, born }) = client.take(address)
     {
+        // When memory was short, the heap may have found the block in another stream's cache.
         block.note_use_on(&client.cache);
         release(client.device, block, born);
         return Ok(true);

@@ -3,6 +3,7 @@
 use super::*;
 use cudarc::driver::CudaGraph;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode::*};
+use std::sync::Barrier;
 use std::thread;
 
 pub fn cases() -> Vec<Case> {
@@ -18,6 +19,8 @@ pub fn cases() -> Vec<Case> {
         case(a_capture_that_began_before_install_keeps_its_blocks),
         case(a_foreign_streams_capture_keeps_its_blocks),
         case(the_heaps_own_capture_keeps_slices_too),
+        case(a_block_made_on_a_side_stream_meanwhile_is_kept),
+        case(no_capture_begins_just_before_a_fence),
     ]
 }
 
@@ -211,5 +214,35 @@ fn the_heaps_own_capture_keeps_slices_too() {
     unsafe { graph.launch() }.unwrap();
     assert_holds(&stream, &copy, 5);
     drop((graph, copy, stream));
+    assert_all_returns(gpu, &context);
+}
+
+fn a_block_made_on_a_side_stream_meanwhile_is_kept() {
+    let (gpu, context) = start(0);
+    let (stream, side) = (context.new_stream().unwrap(), context.new_stream().unwrap());
+    stream.begin_capture(CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+    let (source, mut copy) = source_and_copy(&side);
+    stream.memcpy_dtod(&{ source }, &mut copy).unwrap();
+    let graph = end(&stream).unwrap().unwrap();
+    scribble(&side);
+    assert_source_is_kept(gpu, &stream, graph, copy);
+}
+
+/// Another thread's own stream can be fenced only through the legacy one, which its capture forbids.
+fn no_capture_begins_just_before_a_fence() {
+    static STEP: Barrier = Barrier::new(2);
+    extern "C" fn let_the_capture_try() {
+        STEP.wait();
+        thread::sleep(Duration::from_millis(200));
+    }
+    let (gpu, context) = start(0);
+    let stream = context.per_thread_stream();
+    drop(filled(&stream, 1));
+    let trimmer = thread::spawn(|| {
+        stand_in::before_record(let_the_capture_try);
+        gpu.trim()
+    });
+    STEP.wait();
+    drop(capture(&stream, || _ = trimmer.join().unwrap()));
     assert_all_returns(gpu, &context);
 }

@@ -16,6 +16,7 @@ use harness::{Case, Outcome};
 use millpond::DeviceHeap;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 const MIB: usize = 1 << 20;
@@ -88,10 +89,14 @@ fn moved_to(stream: &Stream, slice: Slice) -> Slice {
 
 /// Overwrites whatever the heap will hand to `stream`, and returns the addresses that it did.
 fn scribble(stream: &Stream) -> Vec<u64> {
+    static SCRIBBLES: AtomicUsize = AtomicUsize::new(0);
     // Growth makes the heap look for blocks that have become free.
+    let held = DeviceHeap::for_device(stream.context().ordinal()).unwrap().stats().bytes_held;
     // SAFETY: it is never read.
-    let _large = unsafe { stream.alloc::<u8>(3 * MIB) }.unwrap();
-    let slices: Vec<_> = (0..16).map(|_| filled(stream, 0xee)).collect();
+    let _large = unsafe { stream.alloc::<u8>(held + 2 * MIB) }.unwrap();
+    // More each time, to reach past a block that an earlier call left on top.
+    let count = 16 + 4 * SCRIBBLES.fetch_add(1, Relaxed);
+    let slices: Vec<_> = (0..count).map(|_| filled(stream, 0xee)).collect();
     stream.synchronize().unwrap();
     slices.iter().map(address).collect()
 }

@@ -53,6 +53,11 @@ pub fn fail(name: &CStr, code: u32) {
     }
 }
 
+pub fn before_record(callback: extern "C" fn()) {
+    // SAFETY: that is its type.
+    unsafe { function::<extern "C" fn(extern "C" fn())>("stand_in_before_record")(callback) }
+}
+
 pub fn poison(device: usize, code: u32) {
     // SAFETY: that is its type.
     unsafe { function::<extern "C" fn(usize, u32)>("stand_in_poison")(device, code) }

@@ -166,7 +166,7 @@ fn a_drop_under_another_devices_context_follows_both() {
         let (source, copy) = being_read(&home, &meant);
         let (source, far) = (moved_to(&meant, source), filled(&other, 0));
         assert_eq!([gpu, other_gpu].map(|it| it.stats().bytes_in_use), [2 * LEN, LEN]);
-        other_context.bind_to_thread().unwrap();
+        other.synchronize().unwrap();
         drop(source);
         assert_eq!(result::ctx::get_current().unwrap(), Some(other_context.cu_ctx()));
         scribble(&home);

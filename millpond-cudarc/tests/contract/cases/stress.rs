@@ -14,7 +14,6 @@ pub fn cases() -> Vec<Case> {
         case(data_stays_right),
         case(data_stays_right).env("MILLPOND_DEVICE_MAPPING", "off"),
         case(data_stays_right).env("MILLPOND_DEVICE_BYPASS", "on"),
-        case(trimming_breaks_no_capture_of_a_threads_own_stream),
     ]
 }
 
@@ -73,25 +72,5 @@ fn data_stays_right() {
     });
     drop(exchange);
     assert!(gpu.stats().num_allocs > STEPS as u64 && gpu.stats().max_bytes_held <= LIMIT);
-    assert_all_returns(gpu, &context);
-}
-
-/// Another thread can fence that stream only through the legacy one, which a capture forbids.
-fn trimming_breaks_no_capture_of_a_threads_own_stream() {
-    let (gpu, context) = start(0);
-    let stream = context.per_thread_stream();
-    thread::scope(|scope| {
-        let capturer = scope.spawn(|| {
-            for _ in 0..3000 {
-                context.bind_to_thread().unwrap();
-                memory::raw_pair(&stream, LEN);
-                begin(&stream);
-                stream.end_capture(CUgraphInstantiate_flags(0)).unwrap();
-            }
-        });
-        while !capturer.is_finished() {
-            gpu.trim();
-        }
-    });
     assert_all_returns(gpu, &context);
 }
