@@ -18,7 +18,10 @@ check_types() {
   for target in aarch64-apple-darwin x86_64-pc-windows-msvc; do
     cargo clippy --target "$target" --all-targets --all-features -- -D warnings
     cargo clippy --target "$target" -- -D warnings
+    cargo clippy --target "$target" -p millpond-cudarc --all-targets -- -D warnings
   done
+  cargo clippy --target aarch64-unknown-linux-gnu -p millpond-cudarc --features cudarc/cuda-11040 \
+    -- -D warnings
   cargo clippy --target wasm32-unknown-unknown --features profile,serde,checked -- -D warnings
 }
 

@@ -4,6 +4,7 @@
 use millpond::DeviceHeap;
 use millpond::device::cudarc::driver::{CudaContext, CudaStream, DriverError, result};
 use std::error::Error;
+use std::process::ExitCode;
 use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Instant;
@@ -46,7 +47,13 @@ fn time_on_each(streams: &[Arc<CudaStream>], size: usize) -> f64 {
     })
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() -> ExitCode {
+    run()
+        .inspect_err(|error| eprintln!("{error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run() -> Result<(), Box<dyn Error>> {
     millpond_cudarc::install()?;
     let context = CudaContext::new(0)?;
     let cores = thread::available_parallelism()?.get();

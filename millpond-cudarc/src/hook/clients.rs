@@ -7,7 +7,8 @@
 use super::devices::Device;
 use super::driver::{self, Code, Context, LEGACY, PER_THREAD, Stream};
 use super::graphs::Era;
-use super::{holder, lock, refusal};
+use super::{holder, lock, refusal, state};
+use cudarc::driver::sys::CUstream;
 use millpond::device::hook::{self, Block, Cache};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::cell::RefCell;
@@ -37,7 +38,7 @@ struct Known(Vec<(Key, Weak<Client>)>);
 
 impl Drop for Known {
     fn drop(&mut self) {
-        if !super::state::is_forked() {
+        if !state::is_forked() {
             let own = self.0.iter().filter(|(key, _)| matches!(key, Key::PerThread(_)));
             own.filter_map(|(_, client)| client.upgrade()).for_each(|client| client.close());
         }
@@ -137,7 +138,7 @@ impl Client {
     fn find_or_open(
         key: Key,
         device: &'static Device,
-        stream: cudarc::driver::sys::CUstream,
+        stream: CUstream,
     ) -> Result<Arc<Self>, Code> {
         let open = || {
             let (heap, report) = (device.heap, |error| refusal::report(&error, None));

@@ -5,7 +5,7 @@
 //! another thread freed: to keep those would let a busy thread fill the card.
 
 use super::driver::{PER_THREAD, Stream};
-use super::lock;
+use super::{lock, state};
 use millpond::device::hook::{self, Block, Name};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -116,7 +116,7 @@ pub(super) struct Life {
 
 impl Drop for Life {
     fn drop(&mut self) {
-        if super::state::is_forked() {
+        if state::is_forked() {
             return;
         }
         let mut list = lock(&self.graphs.list);

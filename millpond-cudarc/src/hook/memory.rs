@@ -14,10 +14,7 @@ pub(super) fn allocate_on(stream: Stream, size: usize) -> Result<Option<u64>, Co
     if stream.capture()? != Capture::None {
         return Ok(None);
     }
-    let client = match Client::known(stream) {
-        Some(client) => client,
-        None => return allocate_on_unknown(stream, size),
-    };
+    let Some(client) = Client::known(stream) else { return allocate_on_unknown(stream, size) };
     Ok(Some(client.keep(client.allocate(size)?)))
 }
 

@@ -174,12 +174,8 @@ fn another_context_is_the_drivers() {
     let home = primary.new_stream().unwrap();
     let (from, to) = (filled(&home, 5), filled(&home, 0));
     home.synchronize().unwrap();
-    let mut raw = ptr::null_mut();
     // SAFETY: the wrapper is the only owner of the new context.
-    let second = unsafe {
-        sys::cuCtxCreate_v4(&mut raw, ptr::null_mut(), 0, 0).result().unwrap();
-        CudaContext::from_raw_context(0, 0, raw).unwrap()
-    };
+    let second = unsafe { CudaContext::from_raw_context(0, 0, stand_in::new_context()) }.unwrap();
     for stream in [second.default_stream(), second.new_stream().unwrap()] {
         assert_holds(&stream, &filled(&stream, 3), 3);
     }

@@ -1,6 +1,6 @@
 //! The stand-in driver, reached behind the hook's back.
 
-use cudarc::driver::sys::CUstream;
+use cudarc::driver::sys::{CUcontext, CUstream};
 use libloading::os::unix::Library;
 use std::ffi::{CStr, c_char};
 use std::io::ErrorKind::AlreadyExists;
@@ -75,6 +75,15 @@ pub fn calls_in(work: impl FnOnce()) -> u64 {
 pub fn waits(device: usize) -> usize {
     // SAFETY: that is its type.
     unsafe { function::<extern "C" fn(usize) -> usize>("stand_in_waits")(device) }
+}
+
+/// A context on device 0 that is not the primary one. Not every version of cudarc can make one.
+pub fn new_context() -> CUcontext {
+    type Create = extern "C" fn(*mut CUcontext, usize, u32, i32) -> u32;
+    let mut context = ptr::null_mut();
+    // SAFETY: that is its type, and it writes one handle to a local.
+    assert_eq!(unsafe { function::<Create>("cuCtxCreate_v4") }(&mut context, 0, 0, 0), 0);
+    context
 }
 
 /// A non-blocking stream that comes and goes unseen, as one of the CUDA runtime does.
