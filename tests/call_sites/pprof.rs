@@ -56,6 +56,7 @@ impl<'a> Message<'a> {
 }
 
 const SAMPLES: u64 = 2;
+#[cfg(target_os = "linux")]
 const MAPPINGS: u64 = 3;
 const LOCATIONS: u64 = 4;
 const FUNCTIONS: u64 = 5;

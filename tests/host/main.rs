@@ -39,6 +39,7 @@ mod refusal;
 mod sandbox;
 #[cfg(target_os = "linux")]
 mod shards;
+#[cfg(target_os = "linux")]
 mod soak;
 mod stress;
 mod tracking;
@@ -84,6 +85,7 @@ fn main() -> std::process::ExitCode {
         sandbox::cases(),
         #[cfg(target_os = "linux")]
         shards::cases(),
+        #[cfg(target_os = "linux")]
         soak::cases(),
         stress::cases(),
         tracking::cases(),

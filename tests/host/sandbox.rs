@@ -120,7 +120,8 @@ fn tour() {
             // The purging thread then has to move itself.
             helpers::pin_and_demote();
             drop((Block::many(100, 4 * MIB), Block::many(MIB, 16 * MIB)));
-            (step.wait(), step.wait());
+            step.wait();
+            step.wait();
         });
         step.wait();
         grow_and_shrink();

@@ -139,10 +139,12 @@ fn many_waiters_are_each_refused_once() {
         for _ in 0..WAITERS {
             scope.spawn(|| {
                 drop(Block::filled(8));
-                (step.wait(), step.wait());
+                step.wait();
+                step.wait();
                 let start = Instant::now();
                 let is_right = Block::try_new(2 * MIB, 8).is_none() && start.elapsed() >= deadline;
-                (step.wait(), step.wait());
+                step.wait();
+                step.wait();
                 assert!(is_right);
             });
         }
@@ -150,7 +152,8 @@ fn many_waiters_are_each_refused_once() {
         let _blocks = fill_to(32 * MIB, 256 * KIB);
         HEAP.reset_stats();
         HEAP.set_retry(deadline);
-        (step.wait(), step.wait());
+        step.wait();
+        step.wait();
         let (stats, pressure) = (HEAP.stats(), HEAP.pressure());
         HEAP.set_limit(None);
         step.wait();

@@ -166,7 +166,9 @@ impl<B: Source<Space = Host>> Heap<B> {
             },
         };
         let leased = run.and_then(|run| {
-            stash.map(|stash| stash.spares.keep_rest(order, run.clone()));
+            if let Some(stash) = stash {
+                stash.spares.keep_rest(order, run.clone());
+            }
             self.lease_new(run.start, class, shard)
         });
         leased.or_else(|error| foreign().ok_or(error))

@@ -14,6 +14,7 @@ pub(super) struct Text {
     end: u32,
 }
 
+#[cfg(target_os = "linux")]
 impl Text {
     pub(super) fn is_known(self) -> bool {
         self.start != self.end

@@ -58,10 +58,9 @@ impl Addresses {
         let span = supply.reserve(wanted).or_else(|_| supply.reserve(least)).map_err(|code| {
             backend_error(if code == Code::OUT_OF_MEMORY { Code::NO_ADDRESSES } else { code })
         })?;
+        let adopted = ranges.adopt_segment(&span, 1);
         // SAFETY: on an error, nobody has seen the reservation.
-        ranges
-            .adopt_segment(&span, 1)
-            .inspect_err(|_| unsafe { supply.unreserve(span.clone()) })?;
+        adopted.inspect_err(|_| unsafe { supply.unreserve(span.clone()) })?;
         self.reservations.insert(span.start, span.end);
         self.gaps.insert(span.start, span.end);
         Ok(())
