@@ -5,6 +5,8 @@ use super::heap::Class;
 /// Slabs are `UNIT << order` bytes, and large blocks are multiples of it.
 pub(crate) const UNIT: usize = 4 << 10;
 pub(crate) const ORDERS: usize = 5;
+/// A large block starts at a multiple of this.
+pub(crate) const CACHE_LINE: usize = 64;
 /// Anything larger, or more strictly aligned, is a large block.
 pub(crate) const SMALL_MAX: usize = 16 << 10;
 /// The words in a slab's bitmap: what fits in one cache line with its other fields.
@@ -25,6 +27,8 @@ pub(crate) const MOST_SHARDS: usize = 128;
 pub(crate) const BORROWED_PER_GROWTH: usize = 32;
 /// The least that a shard grows by with dense memory.
 pub(crate) const DENSE_STEP: usize = crate::sys::HUGE_PAGE;
+/// A large block's range is rounded up by at most a 32nd, to a multiple of at most this.
+pub(crate) const COARSEST_STEP: usize = 32 << 10;
 /// The large blocks that may wait in one shard's inbox.
 pub(crate) const INBOX_BYTES: usize = 8 << 20;
 /// A block of this size can grow at the limit without room for a copy.
@@ -39,8 +43,8 @@ pub(crate) const BIN_BYTES: usize = 768 << 10;
 /// Empty slabs of one order.
 pub(crate) const SPARE_BYTES: usize = 128 << 10;
 /// Freed large blocks: how many, their bytes, and the largest.
-pub(crate) const RECENT_BLOCKS: usize = 8;
-pub(crate) const RECENT_BYTES: usize = 576 << 10;
+pub(crate) const RECENT_BLOCKS: usize = 32;
+pub(crate) const RECENT_BYTES: usize = 1 << 20;
 pub(crate) const RECENT_LARGEST: usize = 272 << 10;
 /// The slots that a bin starts with.
 pub(crate) const FEWEST_SLOTS: usize = 8;

@@ -1,6 +1,6 @@
 //! Where a large block goes: its colour, its kind of pages, and whether it gets a segment alone.
 
-use super::geometry::UNIT;
+use super::geometry::{CACHE_LINE, UNIT};
 use super::heap::{LargeRequest, Owned, Served};
 use super::{HEAP, density, os_pages, upkeep};
 use crate::layer::Refusal;
@@ -14,9 +14,6 @@ const GROWING_FROM: usize = 1 << 20;
 const ALONE_FROM: usize = 32 << 20;
 /// From this size a colour may cost one more unit. A smaller block's uses only its slack.
 const COLOURED_FROM: usize = 32 << 10;
-const CACHE_LINE: usize = 64;
-/// An odd number of lines, so that every line of a unit gets its turn.
-const COLOUR_STEP: usize = 5 * CACHE_LINE;
 
 #[inline(never)]
 pub(super) fn allocate_large(
@@ -102,7 +99,7 @@ fn reuse(own: Option<Owned<'_>>, layout: Layout) -> Option<Block<Host>> {
 #[inline]
 fn request_for(layout: Layout, is_alone: bool, is_dense: &dyn Fn() -> bool) -> LargeRequest<'_> {
     let request = Request::new(layout.size()).with_align(layout.align()).with_growing(is_alone);
-    LargeRequest { request, colour: next_colour(layout.size(), layout.align()), is_dense }
+    LargeRequest { request, padding: padding_for(layout.size()), is_dense }
 }
 
 /// Whether the heap is large enough for huge pages. Called when it may have to grow for a block.
@@ -113,17 +110,10 @@ fn is_dense_growth(size: usize, is_alone: bool) -> bool {
     HEAP.allows_dense(size)
 }
 
-/// Blocks that all started on a page would fight over the same few cache lines when a program
-/// walks them side by side, as it does with columns.
 #[inline]
-fn next_colour(size: usize, align: usize) -> usize {
-    std::thread_local!(static LAST: Cell<usize> = const { Cell::new(0) });
-    LAST.set((LAST.get() + COLOUR_STEP) % UNIT);
-    let colour = match size {
-        ALONE_FROM.. => 0,
-        // In small segments, round sizes with one more unit would leave much of each unused.
-        COLOURED_FROM.. if !os_pages::is_address_space_capped() => LAST.get(),
-        _ => LAST.get() % (size.wrapping_neg() % UNIT + 1),
-    };
-    colour & !(align.max(CACHE_LINE) - 1)
+fn padding_for(size: usize) -> usize {
+    // In small segments, round sizes with one more unit would leave much of each unused.
+    let is_padded =
+        (COLOURED_FROM..ALONE_FROM).contains(&size) && !os_pages::is_address_space_capped();
+    if is_padded { UNIT / 2 - CACHE_LINE } else { 0 }
 }

@@ -44,7 +44,9 @@ impl<T> Locked<T> {
     }
 
     pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
-        self.try_acquire().then(|| Guard { lock: self, borrower: 0, value: PhantomData })
+        // ORDERING: Relaxed. Looking first keeps the line of a lock that is taken from moving.
+        let is_ours = self.state.load(Relaxed) == FREE && self.try_acquire();
+        is_ours.then(|| Guard { lock: self, borrower: 0, value: PhantomData })
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 use super::heap::Class;
 
 pub(crate) const UNIT: usize = 64;
+pub(crate) const CACHE_LINE: usize = 64;
 pub(crate) const ORDERS: usize = 1;
 pub(crate) const SMALL_MAX: usize = 32;
 pub(crate) const BITMAP_WORDS: usize = 1;
@@ -16,6 +17,7 @@ pub(crate) const FEWEST_SHARDS: usize = 1;
 pub(crate) const MOST_SHARDS: usize = 2;
 pub(crate) const BORROWED_PER_GROWTH: usize = 2;
 pub(crate) const DENSE_STEP: usize = 0;
+pub(crate) const COARSEST_STEP: usize = UNIT;
 pub(crate) const INBOX_BYTES: usize = 2 * UNIT;
 pub(crate) const TRANSFERRED_FROM: usize = UNIT;
 

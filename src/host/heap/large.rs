@@ -18,8 +18,8 @@ pub(crate) enum Served {
 #[derive(Clone, Copy)]
 pub(crate) struct LargeRequest<'a> {
     pub(crate) request: Request,
-    /// How far into its first unit a new block starts. It keeps the alignment.
-    pub(crate) colour: usize,
+    /// The least room that a new block gets for its colour. It is below a unit.
+    pub(crate) padding: usize,
     /// Whether new pages are to be dense. It is asked only when the heap may have to grow.
     pub(crate) is_dense: &'a dyn Fn() -> bool,
 }
@@ -38,10 +38,8 @@ impl<B: Source<Space = Host>> Heap<B> {
             return None;
         }
         let most_slack = (size / 8 + UNIT).min((MOST_SLACK - 1) * UNIT);
-        let fits = |addr: usize, range_size: usize| {
-            (range_size - addr % UNIT).wrapping_sub(size) <= most_slack && addr & (align - 1) == 0
-        };
-        let block = self.with_stash(own, |stash| stash.recent.take(fits))??;
+        let sizes = size.max(1)..=size + most_slack;
+        let block = self.with_stash(own, |stash| stash.recent.take(sizes, align))??;
         let entry = Entry::large(block.entry.shard(), size, block.entry.range_size());
         self.shards().map.place(block.addr).inspect(|place| place.set(entry));
         self.count_directly(Some(own), 0, counted(size));
@@ -70,7 +68,7 @@ impl<B: Source<Space = Host>> Heap<B> {
         self.shards().allocate_large(
             self.shard_of(own)?,
             large.request,
-            large.colour,
+            large.padding,
             large.is_dense,
         )
     }

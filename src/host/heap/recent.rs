@@ -3,65 +3,83 @@
 
 use super::page_map::Entry;
 use super::shards::Ranged;
-use crate::host::geometry::RECENT_BLOCKS;
+use crate::host::geometry::{CACHE_LINE, RECENT_BLOCKS, RECENT_LARGEST};
+use core::ops::RangeInclusive;
 
-#[derive(Clone, Copy)]
-struct Kept {
-    block: Ranged,
-    range_size: usize,
-}
+const _: () = assert!(RECENT_BLOCKS <= 32 && RECENT_LARGEST / CACHE_LINE < i16::MAX as usize);
 
+/// A ring, with gaps where blocks have been taken.
 pub(super) struct Recent {
-    /// The newest is last.
-    blocks: [Kept; RECENT_BLOCKS],
-    count: usize,
+    /// The cache lines that each block has room for, or zero. They lie apart from the blocks, so that
+    /// the processor can compare many at once.
+    lines: [i16; RECENT_BLOCKS],
+    blocks: [Ranged; RECENT_BLOCKS],
+    /// A bit for each place that has a block.
+    occupied: u32,
+    /// The oldest place, which the next block gets.
+    next: u32,
     bytes: usize,
 }
 
 impl Recent {
     pub(super) const fn new() -> Self {
-        let none = Kept { block: Ranged { addr: 0, entry: Entry::NONE }, range_size: 0 };
-        Self { blocks: [none; RECENT_BLOCKS], count: 0, bytes: 0 }
+        let blocks = [Ranged { addr: 0, entry: Entry::NONE }; RECENT_BLOCKS];
+        Self { lines: [0; RECENT_BLOCKS], blocks, occupied: 0, next: 0, bytes: 0 }
     }
 
     pub(super) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Takes the newest block whose address and range's size pass `fits`.
+    /// Takes the newest block whose room is in `sizes`, if it has this alignment. The least size is
+    /// not zero, and not above `RECENT_LARGEST`.
     #[inline]
-    pub(super) fn take(&mut self, fits: impl Fn(usize, usize) -> bool) -> Option<Ranged> {
-        let kept = &self.blocks[..self.count];
-        let index = kept.iter().rposition(|kept| fits(kept.block.addr, kept.range_size))?;
-        Some(self.remove(index))
+    pub(super) fn take(&mut self, sizes: RangeInclusive<usize>, align: usize) -> Option<Ranged> {
+        let least = sizes.start().div_ceil(CACHE_LINE) as i16;
+        let most = (sizes.end().min(&RECENT_LARGEST) / CACHE_LINE) as i16;
+        let bit =
+            |place: usize| u32::from((least <= self.lines[place]) & (self.lines[place] <= most));
+        let fitting = (0..RECENT_BLOCKS).fold(0, |bits, place| bits | bit(place) << place);
+        let place = self.place_of(fitting.rotate_right(self.next).checked_ilog2()?);
+        (self.blocks[place].addr & (align - 1) == 0).then(|| self.remove(place))
     }
 
     /// Adds a block of at most `most` bytes. The oldest go to `release` until all fit in that.
     #[inline]
     pub(super) fn push(&mut self, block: Ranged, most: usize, mut release: impl FnMut(Ranged)) {
-        let range_size = block.entry.range_size();
-        while self.count == RECENT_BLOCKS || (self.count != 0 && self.bytes + range_size > most) {
-            release(self.remove(0));
+        let (range, place) = (block.range(), self.place_of(0));
+        while self.lines[place] != 0 || (self.occupied != 0 && self.bytes + range.len() > most) {
+            release(self.remove_oldest());
         }
-        self.blocks[self.count] = Kept { block, range_size };
-        self.count += 1;
-        self.bytes += range_size;
+        self.lines[place] = ((range.end - block.addr) / CACHE_LINE) as i16;
+        self.blocks[place] = block;
+        self.occupied |= 1 << place;
+        self.next = ((place + 1) % RECENT_BLOCKS) as u32;
+        self.bytes += range.len();
     }
 
     pub(super) fn release_all(&mut self, mut release: impl FnMut(Ranged)) {
-        while self.count != 0 {
-            release(self.remove(self.count - 1));
+        while self.occupied != 0 {
+            release(self.remove_oldest());
         }
     }
 
+    /// The place of a bit that was rotated to put the oldest place first.
     #[inline]
-    fn remove(&mut self, index: usize) -> Ranged {
-        let kept = self.blocks[index];
-        self.count -= 1;
-        if index != self.count {
-            self.blocks.copy_within(index + 1..=self.count, index);
-        }
-        self.bytes -= kept.range_size;
-        kept.block
+    fn place_of(&self, bit: u32) -> usize {
+        ((bit + self.next) % u32::BITS) as usize % RECENT_BLOCKS
+    }
+
+    #[inline]
+    fn remove_oldest(&mut self) -> Ranged {
+        self.remove(self.place_of(self.occupied.rotate_right(self.next).trailing_zeros()))
+    }
+
+    #[inline]
+    fn remove(&mut self, place: usize) -> Ranged {
+        self.lines[place] = 0;
+        self.occupied &= !(1 << place);
+        self.bytes -= self.blocks[place].entry.range_size();
+        self.blocks[place]
     }
 }

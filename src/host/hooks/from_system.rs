@@ -38,7 +38,7 @@ fn count(freed: usize, granted: usize) {
         HEAP.limited().refund(freed - granted);
         HEAP.retry().wake_waiters();
     }
-    history::note_if_moved(HEAP.limited().held(), 0);
+    history::note_if_moved(HEAP.limited().held(), HEAP.estimate());
 }
 
 /// The system allocator takes no size of zero.

@@ -16,18 +16,19 @@ const NEVER: u64 = u64::MAX;
 
 pub(crate) static TIMELINE: Timeline = Timeline::new();
 // ORDERING: Relaxed throughout. They only decide when to take a point, and a reading.
-static LAST_LEVEL: AtomicUsize = AtomicUsize::new(0);
+static LAST_HELD: AtomicUsize = AtomicUsize::new(0);
+static LAST_IN_USE: AtomicUsize = AtomicUsize::new(0);
+/// In milliseconds.
+static LAST_POINT: AtomicU64 = AtomicU64::new(0);
 static NEXT_READING: AtomicU64 = AtomicU64::new(NEVER);
 
-/// One number that moves with the bytes held, and with those of them that are not free pages.
+/// Use can swing at every call of every thread, so alone it makes at most one point a millisecond.
 #[inline]
-fn level(held: usize, cached: usize) -> usize {
-    held.saturating_add(held.saturating_sub(cached))
-}
-
-#[inline]
-pub(crate) fn note_if_moved(held: usize, cached: usize) {
-    if level(held, cached).abs_diff(LAST_LEVEL.load(Relaxed)) > LEAST_MOVE + held / 32 {
+pub(crate) fn note_if_moved(held: usize, in_use: usize) {
+    let has_moved =
+        |now: usize, last: &AtomicUsize| now.abs_diff(last.load(Relaxed)) > LEAST_MOVE + held / 32;
+    let is_later = || sys::now().as_millis() as u64 != LAST_POINT.load(Relaxed);
+    if has_moved(held, &LAST_HELD) || (has_moved(in_use.min(held), &LAST_IN_USE) && is_later()) {
         note();
     }
 }
@@ -49,6 +50,9 @@ pub(crate) fn note() {
 
 pub(crate) fn note_with(resident: Option<usize>) {
     let held = HEAP.limited().held();
-    LAST_LEVEL.store(level(held, HEAP.shards().cached_bytes()), Relaxed);
-    TIMELINE.note_with_resident(HEAP.estimate().min(held), held, HEAP.limited().limit(), resident);
+    let in_use = HEAP.estimate().min(held);
+    LAST_HELD.store(held, Relaxed);
+    LAST_IN_USE.store(in_use, Relaxed);
+    LAST_POINT.store(sys::now().as_millis() as u64, Relaxed);
+    TIMELINE.note_with_resident(in_use, held, HEAP.limited().limit(), resident);
 }

@@ -60,7 +60,7 @@ pub(super) fn after_slow_call(own: Option<Owned<'_>>) {
     let (held, has_purger) = (HEAP.limited().held(), purger::rouse());
     let has_news = own.is_none_or(Owned::take_news);
     if has_news {
-        history::note_if_moved(held, held.saturating_sub(HEAP.estimate()));
+        history::note_if_moved(held, HEAP.estimate());
     }
     if growth::is_due(held) {
         growth::purge_what_was_passed_over();

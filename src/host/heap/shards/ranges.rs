@@ -6,7 +6,7 @@
 
 use super::borrow::{Obtained, Wanted};
 use super::{Shard, Shards};
-use crate::host::geometry::UNIT;
+use crate::host::geometry::{CACHE_LINE, COARSEST_STEP, UNIT};
 use crate::host::heap::page_map::{Entry, SpareLevels};
 use crate::source::{Addr, AllocError, Block, Host, Request, Source};
 use core::ops::Range;
@@ -27,19 +27,40 @@ impl Ranged {
     }
 }
 
+/// With fewer sizes, freed ranges fit new blocks more often, and blocks start on pages that earlier
+/// ones have touched. That saves page faults where only the first part of a buffer is used.
+#[inline]
+fn rounded(size: usize) -> usize {
+    let mask = (1 << (size / 32).clamp(UNIT, COARSEST_STEP).ilog2()) - 1;
+    size.checked_add(mask).map_or(size, |padded| padded & !mask)
+}
+
+/// Blocks that all started on a page would fight over the same few cache lines when a program walks
+/// them side by side, as it does with columns. The address decides, so that a block starts on a line
+/// that earlier ones there have brought into the processor's cache.
+#[inline]
+fn colour_at(start: usize, slack: usize) -> usize {
+    let mixed = ((start / UNIT) as u32).wrapping_mul(0x9E37_79B9) >> (u32::BITS - UNIT.ilog2());
+    let room = 1 << (slack + CACHE_LINE).min(UNIT).ilog2();
+    mixed as usize & (room - CACHE_LINE)
+}
+
 impl<B: Source<Space = Host>> Shards<B> {
-    /// A large block of the request's size. `colour` is below a unit, and keeps the alignment.
+    /// A large block of the request's size. Its range has at least `padding` more, for the colour.
     #[inline]
     pub(in crate::host::heap) fn allocate_large(
         &self,
         own: &Shard<B>,
         request: Request,
-        colour: usize,
+        padding: usize,
         is_dense: &dyn Fn() -> bool,
     ) -> Result<Block<Host>, AllocError> {
         let size = request.size();
-        let wanted =
-            Wanted { request: request.with_size(size.saturating_add(colour)), most: 1, is_dense };
+        let wanted = Wanted {
+            request: request.with_size(rounded(size.saturating_add(padding))),
+            most: 1,
+            is_dense,
+        };
         let (range, shard) = match self.take_cached(own, wanted) {
             Some(found) => found,
             None => self.borrow_or_grow(own, wanted)?,
@@ -52,6 +73,7 @@ impl<B: Source<Space = Host>> Shards<B> {
                 return Err(error);
             }
         }
+        let colour = colour_at(range.addr.get(), range.size - size) & !(request.align() - 1);
         let dirty = range.dirty.saturating_sub(colour).min(size);
         Ok(Block { addr: range.addr.offset(colour), size, dirty })
     }
