@@ -37,10 +37,12 @@ impl Recent {
     pub(super) fn take(&mut self, sizes: RangeInclusive<usize>, align: usize) -> Option<Ranged> {
         let least = sizes.start().div_ceil(CACHE_LINE) as i16;
         let most = (sizes.end().min(&RECENT_LARGEST) / CACHE_LINE) as i16;
-        let bit =
-            |place: usize| u32::from((least <= self.lines[place]) & (self.lines[place] <= most));
-        let fitting = (0..RECENT_BLOCKS).fold(0, |bits, place| bits | bit(place) << place);
-        let place = self.place_of(fitting.rotate_right(self.next).checked_ilog2()?);
+        let mut newest = -1;
+        for (place, &lines) in (0i16..).zip(&self.lines) {
+            let turn = place.wrapping_sub(self.next as i16) & (u32::BITS - 1) as i16;
+            newest = newest.max(if (least <= lines) & (lines <= most) { turn } else { -1 });
+        }
+        let place = self.place_of(u32::try_from(newest).ok()?);
         (self.blocks[place].addr & (align - 1) == 0).then(|| self.remove(place))
     }
 
@@ -64,10 +66,10 @@ impl Recent {
         }
     }
 
-    /// The place of a bit that was rotated to put the oldest place first.
+    /// The place that comes so many turns after the oldest.
     #[inline]
-    fn place_of(&self, bit: u32) -> usize {
-        ((bit + self.next) % u32::BITS) as usize % RECENT_BLOCKS
+    fn place_of(&self, turn: u32) -> usize {
+        ((turn + self.next) % u32::BITS) as usize % RECENT_BLOCKS
     }
 
     #[inline]
