@@ -25,6 +25,8 @@ pub(crate) const FEWEST_SHARDS: usize = 4;
 pub(crate) const MOST_SHARDS: usize = 128;
 /// The bytes that a shard borrows for each byte that it may grow while others have memory to spare.
 pub(crate) const BORROWED_PER_GROWTH: usize = 32;
+/// From this size a shard takes whole huge pages ahead of need.
+pub(crate) const ALWAYS_DENSE_FROM: usize = 8 << 20;
 /// The least that a shard grows by with dense memory.
 pub(crate) const DENSE_STEP: usize = crate::sys::HUGE_PAGE;
 /// A large block's range is rounded up by at most a 32nd, to a multiple of at most this.

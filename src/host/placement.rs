@@ -28,8 +28,7 @@ pub(super) fn allocate_large(
     let growth = Cell::new(None);
     let is_dense = || {
         let held = HEAP.limited().held();
-        let is_dense =
-            is_dense_growth(size, size >= ALONE_FROM) && density::expects_dense(size, held);
+        let is_dense = is_dense_growth(size >= ALONE_FROM) && density::expects_dense(size, held);
         growth.set(Some((held, is_dense)));
         is_dense
     };
@@ -47,10 +46,7 @@ pub(super) fn allocate_grown(
     layout: Layout,
 ) -> Result<Block<Host>, Refusal> {
     let is_alone = layout.size() >= GROWING_FROM;
-    HEAP.allocate_large(
-        own,
-        request_for(layout, is_alone, &|| is_dense_growth(layout.size(), is_alone)),
-    )
+    HEAP.allocate_large(own, request_for(layout, is_alone, &|| is_dense_growth(is_alone)))
 }
 
 /// # Safety
@@ -65,7 +61,7 @@ pub(super) unsafe fn replace_large(
 ) -> Result<Served, Refusal> {
     let size = layout.size();
     let is_alone = size > old_size && size >= GROWING_FROM;
-    let is_dense = || is_dense_growth(size, is_alone);
+    let is_dense = || is_dense_growth(is_alone);
     let request = request_for(layout, is_alone, &is_dense);
     // What is left would pin a segment or a huge page. Copying it is cheap, and frees the old place
     // whole for the next block of that size.
@@ -102,12 +98,12 @@ fn request_for(layout: Layout, is_alone: bool, is_dense: &dyn Fn() -> bool) -> L
     LargeRequest { request, padding: padding_for(layout.size()), is_dense }
 }
 
-/// Whether the heap is large enough for huge pages. Called when it may have to grow for a block.
-fn is_dense_growth(size: usize, is_alone: bool) -> bool {
+/// Whether huge pages are allowed. Called when the heap may have to grow for a block.
+fn is_dense_growth(is_alone: bool) -> bool {
     if is_alone {
         upkeep::note_block_apart();
     }
-    HEAP.allows_dense(size)
+    HEAP.allows_dense()
 }
 
 #[inline]

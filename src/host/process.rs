@@ -10,9 +10,6 @@ use crate::sys::{self, ExitHook, reentry};
 #[cfg(target_os = "linux")]
 use {super::aside, crate::sys::c_library};
 
-/// A smaller heap keeps to small pages. By here their faults have cost several huge pages' time.
-const DENSE_FROM: usize = 768 << 10;
-
 static STARTING: Locked<()> = Locked::new(());
 static STARTED: spin::Once<Option<ExitHook>> = spin::Once::new();
 
@@ -73,7 +70,7 @@ fn start_slowly() -> Option<ExitHook> {
         HEAP.set_cpus(sys::cpu_count());
         limit::apply(settings);
         if settings.huge_pages && sys::memory::has_huge_pages() {
-            HEAP.set_dense_from(DENSE_FROM);
+            HEAP.allow_dense();
         }
         HEAP.enter_process(None);
         sys::sync::prepare_heavy_fence();

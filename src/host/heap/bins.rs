@@ -67,8 +67,8 @@ impl Bin {
 /// All zero until the first `close`.
 #[repr(C)]
 pub(super) struct Bins {
-    table: AtomicPtr<Slot>,
     bins: [Bin; BIN_COUNT],
+    table: AtomicPtr<Slot>,
     bases: [AtomicU16; BIN_COUNT],
     stolen: [AtomicU16; BIN_COUNT],
     last_seen: [AtomicU32; BIN_COUNT],

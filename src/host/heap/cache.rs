@@ -58,6 +58,7 @@ impl Stash {
 /// The fields of the fast path come first.
 #[repr(C, align(128))]
 pub(crate) struct Cache {
+    pub(super) bins: Bins,
     /// The fast path serves a layout only if its last byte is below this. Zero closes the path.
     pub(super) gate: AtomicUsize,
     /// Its mask in the table of homes.
@@ -68,7 +69,6 @@ pub(crate) struct Cache {
     pub(super) is_busy: AtomicBool,
     /// Zero until the cache is set up.
     pub(super) id: AtomicU32,
-    pub(super) bins: Bins,
     /// Bytes that came from slabs and the shards, less those that went back. It can be negative.
     pub(super) moved: AtomicIsize,
     /// The bytes in use that the heap's estimate has for this thread.

@@ -34,7 +34,7 @@ use crate::layer::{Limited, Retry};
 use crate::source::{AllocError, Host, Source};
 use crate::sys::Locked;
 use crate::sys::sync::Ordering::Relaxed;
-use crate::sys::sync::{AtomicUsize, const_fn};
+use crate::sys::sync::{AtomicBool, const_fn};
 use cache::Stash;
 use core::time::Duration;
 use counters::Counters;
@@ -54,8 +54,8 @@ pub(crate) struct Heap<B: Source<Space = Host> + 'static> {
     counters: Counters,
     /// Taken by the one thief.
     reclaiming: CachePadded<Locked<()>>,
-    /// Slabs are asked for as dense memory once this many bytes are held.
-    dense_from: AtomicUsize,
+    /// Whether large shards may ask for huge pages.
+    allows_dense: AtomicBool,
 }
 
 impl<B: Source<Space = Host>> Heap<B> {
@@ -74,7 +74,7 @@ impl<B: Source<Space = Host>> Heap<B> {
                 allowance: CachePadded::new(Allowance::new()),
                 counters: Counters::new(),
                 reclaiming: CachePadded::new(Locked::new(())),
-                dense_from: AtomicUsize::new(usize::MAX),
+                allows_dense: AtomicBool::new(false),
             }
         }
     }
@@ -107,15 +107,14 @@ impl<B: Source<Space = Host>> Heap<B> {
         self.allowance.set_cpus(cpus);
     }
 
-    pub(crate) fn set_dense_from(&self, held: usize) {
+    pub(crate) fn allow_dense(&self) {
         // ORDERING: Relaxed. A setting.
-        self.dense_from.store(held, Relaxed);
+        self.allows_dense.store(true, Relaxed);
     }
 
-    /// Whether the heap, with `size` more bytes, is large enough for huge pages.
-    pub(crate) fn allows_dense(&self, size: usize) -> bool {
+    pub(crate) fn allows_dense(&self) -> bool {
         // ORDERING: Relaxed. A setting.
-        self.limited().held().saturating_add(size) > self.dense_from.load(Relaxed)
+        self.allows_dense.load(Relaxed)
     }
 
     /// What the page map has for `addr`: nothing, unless it is in a slab or starts a large block.

@@ -148,7 +148,8 @@ impl<B: Source<Space = Host>> Heap<B> {
             return leased;
         }
         let (order, shards) = (usize::from(CLASSES[class].order), self.shards());
-        let (size, is_dense) = (UNIT << order, self.allows_dense(0));
+        let size = UNIT << order;
+        let is_dense = self.allows_dense() && shard.is_ripe_for_dense(size);
         let wanted = Wanted {
             request: Request::new(size).with_align(slab_align(order)),
             most: stash

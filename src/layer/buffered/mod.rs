@@ -50,6 +50,8 @@ pub struct Buffered<S: Source> {
     sweeping: Locked<()>,
     /// Committed bytes that are free, copied from the book for readers without the lock.
     cached: AtomicUsize,
+    /// Likewise, free or not.
+    committed: AtomicUsize,
 }
 
 impl<S: Source> Buffered<S> {
@@ -75,6 +77,7 @@ impl<S: Source> Buffered<S> {
                 book: Locked::new(Book::new(plan)),
                 sweeping: Locked::new(()),
                 cached: AtomicUsize::new(0),
+                committed: AtomicUsize::new(0),
             }
         }
     }
@@ -110,6 +113,12 @@ impl<S: Source> Buffered<S> {
     pub fn cached_bytes(&self) -> usize {
         // ORDERING: Relaxed. Only a figure; the book has the truth.
         self.cached.load(Relaxed)
+    }
+
+    /// The bytes that are held from the inner source.
+    pub(crate) fn committed_bytes(&self) -> usize {
+        // ORDERING: Relaxed. See `cached_bytes`.
+        self.committed.load(Relaxed)
     }
 
     /// Whether `addr` lies in one of the segments.
@@ -167,6 +176,7 @@ impl<S: Source> Buffered<S> {
     fn unlock(&self, book: Guard<'_, Book>) {
         // ORDERING: Relaxed. See `cached_bytes`.
         self.cached.store(book.committed - book.in_use, Relaxed);
+        self.committed.store(book.committed, Relaxed);
     }
 
     fn size_for(&self, request: Request) -> Result<usize, AllocError> {

@@ -7,7 +7,7 @@
 //! turns would end up with a spike each, so that right lapses while much of the heap is free.
 
 use super::{Shard, Shards};
-use crate::host::geometry::{BORROWED_PER_GROWTH, DENSE_STEP};
+use crate::host::geometry::{ALWAYS_DENSE_FROM, BORROWED_PER_GROWTH, DENSE_STEP};
 use crate::source::{AllocError, Block, Host, Request, Source};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicUsize, const_fn};
@@ -49,6 +49,15 @@ impl<B: Source> Shard<B> {
         self.debt.bytes.load(Relaxed) >= price_of_growth(bytes, is_dense)
     }
 
+    /// Whether the shard may grow by a huge page to get `bytes` more. In a small shard an unused one
+    /// would be much of its size, so it first has to fill half of it with small pages.
+    pub(in crate::host::heap) fn is_ripe_for_dense(&self, bytes: usize) -> bool {
+        let committed = self.buffered.committed_bytes();
+        let is_half_full = (committed & (DENSE_STEP - 1)).saturating_add(bytes) >= DENSE_STEP / 2;
+        let size = committed.saturating_add(bytes);
+        size > ALWAYS_DENSE_FROM || (size > DENSE_STEP && is_half_full)
+    }
+
     /// Uses up the right to grow for `request`, if the shard has earned it.
     fn spend_on_growth(&self, request: Request) -> bool {
         let price = price_of_growth(request.size(), request.is_dense());
@@ -84,7 +93,8 @@ impl<B: Source<Space = Host>> Shards<B> {
         own: &'a Shard<B>,
         wanted: Wanted<'_>,
     ) -> Result<Obtained<'a, B>, AllocError> {
-        let request = wanted.request.with_dense((wanted.is_dense)());
+        let is_dense = (wanted.is_dense)() && own.is_ripe_for_dense(wanted.request.size());
+        let request = wanted.request.with_dense(is_dense);
         let may_grow = own.spend_on_growth(request) && !self.has_much_free();
         if !may_grow && let Some((block, lender)) = self.borrow(own, wanted) {
             own.note_borrowed(block.size);
