@@ -1,32 +1,29 @@
 //! The fast path. It takes no lock, makes no atomic read-modify-write, and calls nothing.
 
 use super::{HostHeap, shell};
-use crate::host::geometry::{BINS_BY_SIZE, last_byte};
+use crate::host::geometry::{CLASS_BY_SIZE, last_byte};
 use crate::host::heap::{Cache, Owned};
-use crate::host::{homes, hooks, thread};
-use crate::sys::{self, unlikely};
+use crate::host::{hooks, thread};
+use crate::sys;
 use core::alloc::{GlobalAlloc, Layout};
 use core::ptr;
 
-/// The thread's cache and the bins for a size, if the fast path may serve that size.
+/// The thread's cache and the class for a size, if the fast path may serve that size.
 #[inline(always)]
-fn fast_bins(
-    cache: &'static Cache,
-    size: usize,
-    align: usize,
-) -> Option<(Owned<'static>, &'static [u8; 2])> {
+fn fast_class(cache: &'static Cache, size: usize, align: usize) -> Option<(Owned<'static>, usize)> {
     let last = last_byte(size, align);
     // SAFETY: a gate is zero, or the cache is this thread's and the gate is `SMALL_MAX`, which
     // the table covers.
-    (sys::HAS_PAGES && last < cache.gate())
-        .then(|| unsafe { (Owned::new(cache), BINS_BY_SIZE.get_unchecked(last / 8)) })
+    (sys::HAS_PAGES && last < cache.gate()).then(|| unsafe {
+        (Owned::new(cache), usize::from(*CLASS_BY_SIZE.get_unchecked(last / 8)))
+    })
 }
 
 #[inline(always)]
 fn pop(cache: &'static Cache, size: usize, align: usize) -> Option<*mut u8> {
-    let (own, bins) = fast_bins(cache, size, align)?;
-    // SAFETY: the table's first column has classes.
-    unsafe { own.pop(bins[0].into()) }.map(ptr::with_exposed_provenance_mut)
+    let (own, class) = fast_class(cache, size, align)?;
+    // SAFETY: the table has classes.
+    unsafe { own.pop(class) }.map(ptr::with_exposed_provenance_mut)
 }
 
 /// # Safety
@@ -35,16 +32,12 @@ fn pop(cache: &'static Cache, size: usize, align: usize) -> Option<*mut u8> {
 #[inline(always)]
 unsafe fn push_or_release(block: *mut u8, layout: Layout) {
     let cache = thread::fast_cache();
-    if let Some((own, bins)) = fast_bins(cache, layout.size(), layout.align())
+    if let Some((own, class)) = fast_class(cache, layout.size(), layout.align())
         && !hooks::is_marked(block)
     {
-        // A branch rather than a select, so that the push need not wait for the table.
-        let bin = match homes::is_foreign(block.addr(), cache.home()) {
-            true => unlikely(bins[1]),
-            false => bins[0],
-        };
-        // SAFETY: both columns have bins of the block's class, and the caller gives it up.
-        if unsafe { own.push(bin.into(), block.expose_provenance()) } {
+        let bin = cache.bin_for(class, block.addr());
+        // SAFETY: the bin is one of the block's class, and the caller gives the block up.
+        if unsafe { own.push(bin, block.expose_provenance()) } {
             return;
         }
     }
@@ -84,16 +77,16 @@ unsafe impl GlobalAlloc for HostHeap {
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
         let (cache, align) = (thread::fast_cache(), layout.align());
-        if let Some((own, old_bins)) = fast_bins(cache, layout.size(), align)
-            && let Some((_, new_bins)) = fast_bins(cache, new_size, align)
+        if let Some((own, old_class)) = fast_class(cache, layout.size(), align)
+            && let Some((_, new_class)) = fast_class(cache, new_size, align)
             && !hooks::is_marked(block)
         {
-            if old_bins[0] == new_bins[0] {
+            if old_class == new_class {
                 own.add_other_allocations(1);
                 return ptr::with_exposed_provenance_mut(block.addr());
             }
-            // SAFETY: the table's first column has classes.
-            if let Some(moved) = unsafe { own.pop(new_bins[0].into()) } {
+            // SAFETY: the table has classes.
+            if let Some(moved) = unsafe { own.pop(new_class) } {
                 let moved = ptr::with_exposed_provenance_mut(moved);
                 // SAFETY: the blocks are distinct and both have that many bytes. The caller gives
                 // up the old one, which has this layout.

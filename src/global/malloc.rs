@@ -5,13 +5,11 @@
 
 use super::shell;
 use crate::host::aside::{self, Aside};
-use crate::host::geometry::{
-    BINS_BY_SIZE, CLASS_COUNT, CLASSES, TINY_CLASSES, class_for, last_byte,
-};
+use crate::host::geometry::{CLASS_BY_SIZE, CLASSES, class_for, last_byte};
 use crate::host::heap::{Cache, Owned};
 use crate::host::hooks::{self, Calls, Contents};
-use crate::host::{self, homes, process, thread};
-use crate::sys::{self, reentry, unlikely};
+use crate::host::{self, process, thread};
+use crate::sys::{self, reentry};
 use core::alloc::Layout;
 use core::marker::PhantomData;
 use core::ptr;
@@ -54,7 +52,7 @@ impl FastCache {
         // SAFETY: a gate is zero, or the cache is this thread's and the gate is `SMALL_MAX`, which
         // the table covers.
         (last < self.0.gate()).then(|| unsafe {
-            (Owned::new(self.0), BINS_BY_SIZE.get_unchecked(last / 8)[0].into())
+            (Owned::new(self.0), usize::from(*CLASS_BY_SIZE.get_unchecked(last / 8)))
         })
     }
 
@@ -70,7 +68,7 @@ impl FastCache {
     #[inline(always)]
     pub fn pop(self, size: usize, align: usize) -> Option<*mut u8> {
         let (own, class) = self.class_for(size, align)?;
-        // SAFETY: the table's first column has classes.
+        // SAFETY: the table has classes.
         unsafe { own.pop(class) }.map(ptr::with_exposed_provenance_mut)
     }
 
@@ -82,10 +80,7 @@ impl FastCache {
     #[inline(always)]
     pub unsafe fn push(self, block: *mut u8) -> bool {
         let Some((own, class)) = self.class_of(block) else { return false };
-        let bin = match homes::is_foreign(block.addr(), self.0.home()) {
-            true => unlikely(if class < TINY_CLASSES { CLASS_COUNT + class } else { class }),
-            false => class,
-        };
+        let bin = self.0.bin_for(class, block.addr());
         // SAFETY: the bin is one of the block's class, and the caller gives the block up.
         unsafe { own.push(bin, block.expose_provenance()) }
     }

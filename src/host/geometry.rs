@@ -114,26 +114,24 @@ pub(crate) const fn last_byte(size: usize, align: usize) -> usize {
     size.wrapping_sub(1) | (align - 1)
 }
 
-/// By `last_byte / 8`: the class, and the bin for a block of it that is from another thread.
-/// A constant, so that a known layout folds away even in another crate.
-pub(crate) const BINS_BY_SIZE: &[[u8; 2]; SMALL_MAX / 8] = &{
-    let mut bins = [[0; 2]; SMALL_MAX / 8];
+/// By `last_byte / 8`. A constant, so that a known layout folds away even in another crate.
+pub(crate) const CLASS_BY_SIZE: &[u8; SMALL_MAX / 8] = &{
+    let mut classes = [0; SMALL_MAX / 8];
     let (mut index, mut class) = (0, 0);
-    while index < bins.len() {
+    while index < classes.len() {
         if index * 8 >= CLASSES[class].size as usize {
             class += 1;
         }
-        let outbound = if class < TINY_CLASSES { CLASS_COUNT + class } else { class };
-        bins[index] = [class as u8, outbound as u8];
+        classes[index] = class as u8;
         index += 1;
     }
-    bins
+    classes
 };
 
 /// The class for a layout, or `None` for a large block.
 #[inline]
 pub(crate) fn class_for(size: usize, align: usize) -> Option<usize> {
-    BINS_BY_SIZE.get(last_byte(size.max(1), align) / 8).map(|bins| usize::from(bins[0]))
+    CLASS_BY_SIZE.get(last_byte(size.max(1), align) / 8).map(|&class| class.into())
 }
 
 #[cfg(test)]

@@ -23,6 +23,7 @@ use crate::sys::sync::{
     AtomicPtr, AtomicU16, AtomicU32, AtomicU64, UnsafeCell, array_of, const_fn, light_fence,
 };
 use crate::sys::unlikely;
+use core::hint::assert_unchecked;
 use core::ops::Range;
 
 /// One for each class, then an outbound one for each tiny class.
@@ -46,49 +47,37 @@ impl Default for Slot {
 // SAFETY: it is an integer.
 unsafe impl Zeroable for Slot {}
 
-struct Bin {
-    /// The top in the low 16 bits, and a count of allocations above, so that one store does both.
-    word: AtomicU64,
-    floor: AtomicU16,
-    end: AtomicU16,
-    /// The low bits of the word at which the profiler wants to see an allocation.
-    #[cfg(feature = "profile")]
-    alarm: AtomicU32,
-}
-
-#[cfg(feature = "profile")]
-impl Bin {
-    #[inline(always)]
-    fn rings_at(&self, word: u64) -> bool {
-        (word as u32).wrapping_sub(self.alarm.load(Relaxed)) as i32 >= 0
-    }
-}
-
-/// All zero until the first `close`.
+/// All zero until the first `close`. Each array is by bin. An array of records would cost the fast
+/// path a shift, since a processor scales an index by at most 8.
 #[repr(C)]
 pub(super) struct Bins {
-    bins: [Bin; BIN_COUNT],
-    table: AtomicPtr<Slot>,
+    /// The top in the low 16 bits, and a count of allocations above, so that one store does both.
+    words: [AtomicU64; BIN_COUNT],
+    floors: [AtomicU16; BIN_COUNT],
+    ends: [AtomicU16; BIN_COUNT],
+    /// The low bits of the word at which the profiler wants to see an allocation.
+    #[cfg(feature = "profile")]
+    alarms: [AtomicU32; BIN_COUNT],
     bases: [AtomicU16; BIN_COUNT],
     stolen: [AtomicU16; BIN_COUNT],
     last_seen: [AtomicU32; BIN_COUNT],
+    /// Last, to share a line with the cache's gate.
+    table: AtomicPtr<Slot>,
 }
 
-// ORDERING: every store of `word` without the claim is Release and pairs with the Acquire in `top`,
+// ORDERING: every store of a word without the claim is Release and pairs with the Acquire in `top`,
 // which gives a thief the slots and their blocks. The owner's loads of it are Relaxed, as it is the
-// only writer. `floor` is ordered by the fences of invariant 2, the first `close` by the cache's id, and
+// only writer. A floor is ordered by the fences of invariant 2, the first `close` by the cache's id, and
 // everything else by the claim. Models: `heap::reclaim_against_*`.
 impl Bins {
     const_fn! {
         pub(super) fn new() -> Self {
             Self {
-                bins: array_of!(Bin {
-                    word: AtomicU64::new(0),
-                    floor: AtomicU16::new(0),
-                    end: AtomicU16::new(0),
-                    #[cfg(feature = "profile")]
-                    alarm: AtomicU32::new(0),
-                }),
+                words: array_of!(AtomicU64::new(0)),
+                floors: array_of!(AtomicU16::new(0)),
+                ends: array_of!(AtomicU16::new(0)),
+                #[cfg(feature = "profile")]
+                alarms: array_of!(AtomicU32::new(0)),
                 stolen: array_of!(AtomicU16::new(0)),
                 last_seen: array_of!(AtomicU32::new(0)),
                 table: AtomicPtr::new(core::ptr::null_mut()),
@@ -103,10 +92,10 @@ impl Bins {
     ///
     /// The caller is the owner and has the claim, or no other thread has seen the bins.
     pub(super) unsafe fn close(&self) {
-        for (index, bin) in self.bins.iter().enumerate() {
+        for (index, end) in self.ends.iter().enumerate() {
             self.set_base(index, 1);
             self.set_top(index, 1);
-            bin.end.store(1, Relaxed);
+            end.store(1, Relaxed);
         }
     }
 
@@ -116,7 +105,7 @@ impl Bins {
     }
 
     fn set_base(&self, bin: usize, base: usize) {
-        for field in [&self.bases[bin], &self.stolen[bin], &self.bins[bin].floor] {
+        for field in [&self.bases[bin], &self.stolen[bin], &self.floors[bin]] {
             field.store(base as u16, Relaxed);
         }
     }
@@ -124,14 +113,14 @@ impl Bins {
     /// How many blocks a bin may have.
     #[inline]
     pub(super) fn capacity(&self, bin: usize) -> usize {
-        usize::from(self.bins[bin].end.load(Relaxed)).saturating_sub(self.base(bin))
+        usize::from(self.ends[bin].load(Relaxed)).saturating_sub(self.base(bin))
     }
 
     /// # Safety
     ///
     /// The caller is the owner and has the claim, and the bin has that many slots.
     pub(super) unsafe fn set_capacity(&self, bin: usize, capacity: usize) {
-        self.bins[bin].end.store((self.base(bin) + capacity) as u16, Relaxed);
+        self.ends[bin].store((self.base(bin) + capacity) as u16, Relaxed);
     }
 
     /// Moves a bin's blocks to the slots from `base` on.
@@ -172,17 +161,17 @@ impl Bins {
     #[inline(always)]
     pub(super) unsafe fn pop<const HEEDS_ALARM: bool>(&self, bin: usize) -> Option<usize> {
         // SAFETY: the caller keeps `bin` in range.
-        let bin = unsafe { self.bins.get_unchecked(bin) };
-        let before = bin.word.load(Relaxed);
+        unsafe { assert_unchecked(bin < BIN_COUNT) };
+        let before = self.words[bin].load(Relaxed);
         let after = before.wrapping_add(ONE_ALLOCATION - 1);
         #[cfg(feature = "profile")]
-        if HEEDS_ALARM && bin.rings_at(after) {
+        if HEEDS_ALARM && self.rings_at(bin, after) {
             return unlikely(None);
         }
-        bin.word.store(after, Release);
+        self.words[bin].store(after, Release);
         light_fence();
-        if (after as u16) < bin.floor.load(Relaxed) {
-            bin.word.store(before, Release);
+        if (after as u16) < self.floors[bin].load(Relaxed) {
+            self.words[bin].store(before, Release);
             return unlikely(None);
         }
         // SAFETY: the slot is within the bin, and by invariant 2 no thief takes it.
@@ -197,13 +186,13 @@ impl Bins {
     #[inline(always)]
     pub(super) unsafe fn push(&self, bin: usize, block: usize) -> bool {
         // SAFETY: the caller keeps `bin` in range.
-        let bin = unsafe { self.bins.get_unchecked(bin) };
-        let word = bin.word.load(Relaxed);
-        let has_room = (word as u16) < bin.end.load(Relaxed);
+        unsafe { assert_unchecked(bin < BIN_COUNT) };
+        let word = self.words[bin].load(Relaxed);
+        let has_room = (word as u16) < self.ends[bin].load(Relaxed);
         if has_room {
             // SAFETY: the slot is within the bin, and by invariant 3 no thief reads it yet.
             unsafe { Self::write(self.table.load(Relaxed), usize::from(word as u16), block) };
-            bin.word.store(word + 1, Release);
+            self.words[bin].store(word + 1, Release);
         }
         has_room
     }
@@ -254,7 +243,7 @@ impl Bins {
     }
 
     fn top(&self, bin: usize) -> usize {
-        usize::from(self.bins[bin].word.load(Acquire) as u16)
+        usize::from(self.words[bin].load(Acquire) as u16)
     }
 
     /// The slots that have blocks. Exact for the owner with the claim.
@@ -295,17 +284,17 @@ impl Bins {
 
     #[inline]
     fn set_top(&self, bin: usize, top: usize) {
-        let word = &self.bins[bin].word;
+        let word = &self.words[bin];
         word.store(word.load(Relaxed) & !0xFFFF | top as u64, Relaxed);
     }
 
     /// The first half of a theft, for a thief with the claim. Later pops fail until `repair`.
     pub(super) fn freeze(&self, bin: usize) {
-        self.bins[bin].floor.store(FROZEN, Relaxed);
+        self.floors[bin].store(FROZEN, Relaxed);
     }
 
     pub(super) fn is_frozen(&self, bin: usize) -> bool {
-        self.bins[bin].floor.load(Relaxed) == FROZEN
+        self.floors[bin].load(Relaxed) == FROZEN
     }
 
     /// The second half, after a heavy fence. The blocks in the slots returned are the thief's.
@@ -338,24 +327,24 @@ impl Bins {
     }
 
     pub(super) fn allocations(&self, bin: usize) -> u64 {
-        self.bins[bin].word.load(Relaxed) / ONE_ALLOCATION
+        self.words[bin].load(Relaxed) / ONE_ALLOCATION
     }
 
     /// For the owner with the claim: takes half the range out of a count that has got that far, and
     /// returns it.
     #[inline]
     pub(super) fn carry_allocations(&self, bin: usize) -> u64 {
-        let word = self.bins[bin].word.load(Relaxed);
+        let word = self.words[bin].load(Relaxed);
         let carry = word & 1 << 63;
         if carry != 0 {
-            self.bins[bin].word.store(word - carry, Relaxed);
+            self.words[bin].store(word - carry, Relaxed);
         }
         carry / ONE_ALLOCATION
     }
 
     /// For the one thief: whether the bin is as it was at the last such call.
     pub(super) fn has_been_idle(&self, bin: usize) -> bool {
-        let now = self.bins[bin].word.load(Relaxed) as u32;
+        let now = self.words[bin].load(Relaxed) as u32;
         self.last_seen[bin].swap(now, Relaxed) == now
     }
 }
@@ -364,15 +353,20 @@ impl Bins {
 // which at worst leaves one class of one thread unsampled until its next alarm.
 #[cfg(feature = "profile")]
 impl Bins {
+    #[inline(always)]
+    fn rings_at(&self, bin: usize, word: u64) -> bool {
+        (word as u32).wrapping_sub(self.alarms[bin].load(Relaxed)) as i32 >= 0
+    }
+
     /// Whether the last allocation, or an earlier one, has reached the alarm.
     #[inline]
     pub(super) fn is_ringing(&self, class: usize) -> bool {
-        self.bins[class].rings_at(self.bins[class].word.load(Relaxed))
+        self.rings_at(class, self.words[class].load(Relaxed))
     }
 
     /// Sets the alarm for `allocations` from now, which are fewer than 2^15.
     pub(super) fn set_alarm(&self, class: usize, allocations: u64) {
         let word = (self.allocations(class) + allocations).wrapping_mul(ONE_ALLOCATION);
-        self.bins[class].alarm.store(word as u32, Relaxed);
+        self.alarms[class].store(word as u32, Relaxed);
     }
 }

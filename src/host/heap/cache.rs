@@ -16,13 +16,14 @@ use super::bins::{BIN_COUNT, Bins, class_of};
 use super::capacity::Slots;
 use super::recent::Recent;
 use super::spares::Spares;
-use crate::host::geometry::{CLASS_COUNT, CLASSES, SMALL_MAX};
+use crate::host::geometry::{CLASS_COUNT, CLASSES, SMALL_MAX, TINY_CLASSES};
+use crate::host::homes;
 use crate::records::{Id, Linked};
-use crate::sys::Zeroable;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{
     AtomicBool, AtomicIsize, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, UnsafeCell, const_fn,
 };
+use crate::sys::{Zeroable, unlikely};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Claimant {
@@ -162,9 +163,14 @@ impl Cache {
         (0..CLASS_COUNT).for_each(|class| self.bins.set_alarm(class, 0));
     }
 
+    /// The bin for a freed block of `class`: the class's own, unless the block is to be sent home.
     #[inline(always)]
-    pub(crate) fn home(&self) -> u8 {
-        self.home.load(Relaxed)
+    pub(crate) fn bin_for(&self, class: usize, block: usize) -> usize {
+        // A branch rather than a select, so that a push need not wait for the table of homes.
+        match homes::is_foreign(block, self.home.load(Relaxed)) {
+            true => unlikely(if class < TINY_CLASSES { CLASS_COUNT + class } else { class }),
+            false => class,
+        }
     }
 
     #[inline]

@@ -16,6 +16,20 @@ use crate::sys::sync::{AtomicU8, const_fn, heavy_fence, light_fence};
 /// For how many of the purging thread's rounds a shortage is remembered.
 const SHORTAGE_ROUNDS: u8 = 4;
 
+/// From this length it pays to test for a run of neighbours all at once.
+const LONG_RUN: usize = 8;
+
+/// Whether `count` distinct blocks are, in some order, those right after the one at `addr`. Blocks
+/// are often freed in the order in which they were taken, and this loop has no branch for each.
+#[inline(always)]
+fn follow_on(addr: usize, size: usize, count: usize, block: impl Fn(usize) -> usize) -> bool {
+    let last = addr + count * size;
+    // Only as many blocks fit there as we have. One outside makes a difference wrap.
+    let distances = |at| block(at).wrapping_sub(addr) | last.wrapping_sub(block(at));
+    block(count - 1) == last
+        && (0..count).fold(0, |all, at| all | distances(at)) <= isize::MAX as usize
+}
+
 /// A slab that the caller leases.
 #[derive(Clone, Copy)]
 pub(super) struct Leased<'a> {
@@ -228,6 +242,14 @@ impl<'a, B: Source<Space = Host>> Slabs<'a, B> {
             let (word, mut bits) = (index / 64, 1 << (index % 64));
             let first = place.start + word * 64 * size;
             let span = (usize::from(class.blocks) - word * 64).min(64) * size;
+            if count - next >= LONG_RUN && block(next) == addr + size {
+                let in_word = usize::from(class.blocks).min(word * 64 + 64) - index - 1;
+                let run = in_word.min(count - next);
+                if run != 0 && follow_on(addr, size, run, |at| block(next + at)) {
+                    bits = (u64::MAX >> (63 - run)) << (index % 64);
+                    next += run;
+                }
+            }
             while next < count {
                 let offset = block(next).wrapping_sub(first);
                 if offset >= span {
@@ -307,5 +329,19 @@ impl<'a, B: Source<Space = Host>> Slabs<'a, B> {
             (*slabs, *out) = (*slabs + 1, *out + slab.out());
         }
         census
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::follow_on;
+
+    #[test]
+    fn a_run_has_no_gap_and_no_stranger() {
+        let is_run = |blocks: [usize; 4]| follow_on(1000, 10, 4, |at| blocks[at]);
+        assert!(is_run([1010, 1020, 1030, 1040]) && is_run([1010, 1030, 1020, 1040]));
+        for stranger in [990, 1050, 0, usize::MAX - 5, 1 << (usize::BITS - 1)] {
+            assert!(!is_run([1010, stranger, 1030, 1040]) && !is_run([1010, 1020, 1030, stranger]));
+        }
     }
 }

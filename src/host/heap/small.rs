@@ -9,6 +9,7 @@ use crate::host::geometry::{CLASS_COUNT, CLASSES, TINY_CLASSES, UNIT, slab_align
 use crate::host::homes;
 use crate::layer::Refusal;
 use crate::source::{AllocError, Host, Request, Source};
+use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::unlikely;
 use core::mem;
 
@@ -101,7 +102,8 @@ impl<B: Source<Space = Host>> Heap<B> {
                 },
             };
             if class < TINY_CLASSES {
-                homes::set(leased.start(), Some(own.0.home()));
+                // ORDERING: Relaxed. It is set before the cache has an owner.
+                homes::set(leased.start(), Some(own.0.home.load(Relaxed)));
             }
             let (_, kept) = slabs.take(
                 leased,

@@ -7,9 +7,9 @@
 use super::budgeted::{self, WholeHeap};
 use super::is_marked;
 use crate::accounts::budgets::{TREE, marks};
-use crate::host::geometry::{BINS_BY_SIZE, CLASSES, last_byte};
+use crate::host::geometry::{CLASS_BY_SIZE, CLASSES, last_byte};
 use crate::host::heap::{Cache, Owned};
-use crate::host::{homes, switch, thread};
+use crate::host::{switch, thread};
 use crate::sys::unlikely;
 use core::cell::Cell;
 use core::ptr;
@@ -29,7 +29,7 @@ std::thread_local! {
 #[derive(Clone, Copy)]
 pub(crate) struct BudgetPath {
     own: Owned<'static>,
-    bins: &'static [u8; 2],
+    class: usize,
 }
 
 impl BudgetPath {
@@ -45,26 +45,24 @@ impl BudgetPath {
         let last = last_byte(size, align);
         // SAFETY: as the caller promises. The gate is at most `SMALL_MAX`, which the table covers.
         (last < switch::budget_gate() && !thread::is_stand_in(cache)).then(|| unsafe {
-            Self { own: Owned::new(cache), bins: BINS_BY_SIZE.get_unchecked(last / 8) }
+            Self {
+                own: Owned::new(cache),
+                class: usize::from(*CLASS_BY_SIZE.get_unchecked(last / 8)),
+            }
         })
     }
 
     #[inline(always)]
-    fn class(self) -> usize {
-        self.bins[0].into()
-    }
-
-    #[inline(always)]
     fn size(self) -> usize {
-        // SAFETY: the table's first column has classes.
-        unsafe { CLASSES.get_unchecked(self.class()).size as usize }
+        // SAFETY: the table has classes.
+        unsafe { CLASSES.get_unchecked(self.class).size as usize }
     }
 
     /// `None` if the bin is empty.
     #[inline(always)]
     pub(crate) fn allocate(self) -> Option<*mut u8> {
-        // SAFETY: the table's first column has classes.
-        let (addr, count) = unsafe { (self.own.pop(self.class())?, self.own.pops(self.class())) };
+        // SAFETY: the table has classes.
+        let (addr, count) = unsafe { (self.own.pop(self.class)?, self.own.pops(self.class)) };
         Some(if count.is_multiple_of(ALLOCATIONS_PER_TICK) {
             unlikely(tick_and_charge(addr, self.size()))
         } else if marks::counts(addr, self.size()) {
@@ -81,18 +79,15 @@ impl BudgetPath {
     /// `block` is live, has this layout, does not need the hooks, and is not used again after `true`.
     #[inline(always)]
     pub(crate) unsafe fn release(self, block: *mut u8) -> bool {
-        let bin = match homes::is_foreign(block.addr(), self.own.cache().home()) {
-            true => unlikely(self.bins[1]),
-            false => self.bins[0],
-        };
-        // SAFETY: both columns have bins of the block's class, and the caller gives it up.
-        unsafe { self.own.push(bin.into(), block.expose_provenance()) }
+        let bin = self.own.cache().bin_for(self.class, block.addr());
+        // SAFETY: the bin is one of the block's class, and the caller gives it up.
+        unsafe { self.own.push(bin, block.expose_provenance()) }
     }
 
     /// The block, which does not need the hooks, if it stays in its class.
     #[inline(always)]
     pub(crate) fn resize_in_place(self, block: *mut u8, new: Self) -> Option<*mut u8> {
-        (self.class() == new.class()).then(|| {
+        (self.class == new.class).then(|| {
             self.own.add_other_allocations(1);
             ptr::with_exposed_provenance_mut(block.addr())
         })

@@ -1,10 +1,10 @@
 //! The three calls, served by the heap itself. These work for any layout, on any thread.
 
 use super::calls::{Calls, Contents, OnRefusal, resized};
-use crate::host::geometry::{BINS_BY_SIZE, CLASSES, class_for, last_byte};
+use crate::host::geometry::{CLASSES, class_for};
 use crate::host::heap::{Owned, Served};
 use crate::host::placement::{allocate_grown, allocate_large, release_large, replace_large};
-use crate::host::{HEAP, homes, thread, upkeep};
+use crate::host::{HEAP, thread, upkeep};
 use crate::layer::Refusal;
 use crate::source::{Addr, Block};
 use crate::sys::memory;
@@ -41,11 +41,10 @@ unsafe impl<R: OnRefusal> Calls for FromHeap<R> {
         let (own, addr) = (thread::own(), block.expose_provenance());
         // SAFETY: the layout gives the same tier and class as when the block was allocated.
         unsafe {
-            match BINS_BY_SIZE.get(last_byte(layout.size().max(1), layout.align()) / 8) {
-                Some(bins) => {
-                    let is_foreign =
-                        own.is_some_and(|own| homes::is_foreign(addr, own.cache().home()));
-                    HEAP.release_small(own, bins[usize::from(is_foreign)].into(), addr);
+            match class_for(layout.size(), layout.align()) {
+                Some(class) => {
+                    let bin = own.map_or(class, |own| own.cache().bin_for(class, addr));
+                    HEAP.release_small(own, bin, addr);
                 }
                 None => release_large(own, addr),
             }
