@@ -111,5 +111,5 @@ fn padding_for(size: usize) -> usize {
     // In small segments, round sizes with one more unit would leave much of each unused.
     let is_padded =
         (COLOURED_FROM..ALONE_FROM).contains(&size) && !os_pages::is_address_space_capped();
-    if is_padded { UNIT / 2 - CACHE_LINE } else { 0 }
+    if is_padded { UNIT / 4 - CACHE_LINE } else { 0 }
 }

@@ -11,7 +11,7 @@ pub fn cases() -> Vec<Case> {
     let cases = [
         case(threads_that_take_turns_share_one_spike).env("MILLPOND_PURGE_DELAY", "600s"),
         case(any_thread_can_have_all_of_the_limit).env("MILLPOND_REFUSAL_REPORT", "off"),
-        case(the_caches_of_many_threads_are_bounded_together),
+        case(the_caches_of_many_threads_are_bounded_together).env("MILLPOND_PURGE_DELAY", "600s"),
         case(the_records_of_ended_threads_leave_room),
         case(shards_leave_address_space_for_stacks),
     ];
@@ -76,9 +76,14 @@ fn the_caches_of_many_threads_are_bounded_together() {
     let (turn, cpus) = (Mutex::new(()), thread::available_parallelism().unwrap().get());
     let bounded = || {
         let held = HEAP.stats().bytes_held;
-        assert!(held <= (160 + 4 * cpus) * MIB, "{held}");
+        assert!(held <= (96 + 4 * cpus) * MIB, "{held}");
     };
-    with_threads(400, |index| drop((turn.lock(), busy(index))), bounded);
+    let all = Barrier::new(400);
+    let work = |index| {
+        drop((Block::filled(100), all.wait()));
+        drop((turn.lock(), busy(index)));
+    };
+    with_threads(400, work, bounded);
 }
 
 fn the_records_of_ended_threads_leave_room() {

@@ -13,5 +13,9 @@ mod homes {
         0
     }
 
+    pub(crate) fn is_foreign(_addr: usize, _mask: u8) -> bool {
+        false
+    }
+
     pub(crate) fn set(_addr: usize, _mask: Option<u8>) {}
 }

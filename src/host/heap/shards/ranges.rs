@@ -57,7 +57,7 @@ impl<B: Source<Space = Host>> Shards<B> {
     ) -> Result<Block<Host>, AllocError> {
         let size = request.size();
         let wanted = Wanted {
-            request: request.with_size(rounded(size.saturating_add(padding))),
+            request: request.with_size(rounded(size).max(size.saturating_add(padding))),
             most: 1,
             is_dense,
         };
