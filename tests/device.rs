@@ -180,6 +180,15 @@ fn buffers_of_one_size_fill_the_card() {
     }
 }
 
+/// On an H200 the driver's own pool took 2.2 ms.
+#[test]
+fn mapping_a_gibibyte_costs_less_than_the_drivers_pool() {
+    let (device, stream) = card(80 << 10, Backing::Mapped);
+    bytes(&stream, 1 << 10);
+    let time = device.counts().driver_time;
+    assert!((1..2200).contains(&time.as_micros()), "{time:?}");
+}
+
 #[test]
 fn scattered_handles_are_stitched_under_queued_work_with_no_wait() {
     let (device, stream) = card(80 << 10, Backing::Mapped);

@@ -162,6 +162,17 @@ mod tests {
     }
 
     #[test]
+    fn a_trace_from_the_first_release_replays() {
+        let trace = Trace::parse(include_bytes!("written-by-0.1.0.trace")).unwrap();
+        // As that release's tracker counted them.
+        assert_eq!((trace.events.len(), trace.peak_live), (7 + 6, 38_797_612));
+        for backing in [Backing::Segments, Backing::Mapped] {
+            let counts = replay(&trace, ROOMY, backing).ok().unwrap().counts;
+            assert!(counts.peak_reserved >= trace.peak_live && counts.waits == 0, "{counts:?}");
+        }
+    }
+
+    #[test]
     fn the_smallest_card_completes_the_sample_and_a_smaller_one_does_not() {
         let trace = Trace::parse(include_bytes!("mlp.trace")).unwrap();
         let smallest = min_capacity(&trace, 1 << 36, Backing::Mapped).ok().unwrap();

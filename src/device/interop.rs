@@ -63,7 +63,8 @@ fn or_panic<'a>(
     let is_ours = || cuda_driver(card).is_some_and(|driver| driver.owns(stream));
     match prepared {
         Ok(guard) => guard,
-        // In these two the stream runs no work any more, and the driver says so itself.
+        // In these two the stream runs no work any more, and the driver says so itself. A sticky
+        // error of another context than the stream's does not stop it.
         Err(DeviceError::Forked) => SyncOnDrop::Sync(None),
         Err(DeviceError::Sticky { .. }) if is_ours() && card.gpu.health().is_err() => {
             SyncOnDrop::Sync(None)

@@ -25,13 +25,15 @@ use crate::sys::Locked;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// A handle is useless to others while any block lies in it, so it should be no larger than this,
-/// unless the cache is so large that it would have thousands.
-const LARGE_HANDLE: usize = 64 * MIB;
-const LARGE_HANDLE_WHEN_TIGHT: usize = 32 * MIB;
 /// The least growth rises by a page for each so many handles, which bounds their number.
 const HANDLES_PER_STEP: usize = 40;
 const SMALLEST_RESERVATION: usize = 256 * MIB;
+
+/// A handle cannot move while any block lies in it, so each should be a small part of the card or
+/// the limit. They are larger only in a cache that would otherwise have thousands.
+fn largest_handle(lane: &Lane, state: &State) -> usize {
+    (lane.store.most() / 256).clamp(12 * MIB, 64 * MIB).max(state.held / 1024)
+}
 
 #[derive(Clone, Copy)]
 struct Mapping {
@@ -98,7 +100,7 @@ impl MappedCache {
         let in_use = state.held.saturating_sub(self.ranges.cached_bytes()) + size;
         let needed = in_use.max(lane.account.highest());
         let earned = (state.held / (32 * MIB)).min(256) + lane.ledger().allocs() as usize / 1024;
-        state.held + site.lacking > needed + needed / 32 && state.moves < 64 + earned
+        state.held + site.lacking > needed + needed / 64 && state.moves < 64 + earned
     }
 
     /// Moves idle handles of at least `smallest` bytes to the site, until it lacks nothing.
@@ -148,11 +150,7 @@ impl MappedCache {
         let step = state.mappings.len() / HANDLES_PER_STEP * self.page;
         let spare = (room - site.lacking) / 16 / self.page * self.page;
         let mut bytes = site.lacking.max(step.min(site.lacking + spare)).min(site.gap.len());
-        let largest = match lane.store.is_tight_with(bytes) {
-            true => LARGE_HANDLE_WHEN_TIGHT,
-            false => LARGE_HANDLE,
-        };
-        let each = bytes.div_ceil(bytes.div_ceil(largest.max(state.held / 256)));
+        let each = bytes.div_ceil(bytes.div_ceil(largest_handle(lane, state)));
         while bytes != 0 {
             let size = each.next_multiple_of(self.page).min(bytes);
             let handle = supply.create(size)?;
@@ -238,7 +236,8 @@ impl Cache for MappedCache {
             }
             let mut site = self.find_site((lane, state), size)?;
             if self.is_worth_stitching(lane, state, &site, size) {
-                let (stale, smallest) = (state.stale.len(), site.lacking.min(LARGE_HANDLE) / 4);
+                let smallest = site.lacking.min(largest_handle(lane, state)) / 4;
+                let stale = state.stale.len();
                 self.stitch((lane, state), &mut site, smallest)?;
                 state.moves += state.stale.len() - stale;
             }
