@@ -112,7 +112,8 @@ impl Store {
         let stream_is_gone = |lane: &Arc<Lane>| {
             !lane.is_private()
                 && lane.queue.as_ref().is_some_and(|queue| queue.is_abandoned())
-                && Arc::strong_count(lane) == 1 + lane.ledger().shelved()
+                // The list has one reference, and so has each block on the shelf.
+                && lane.ledger().with_shelved(|shelved| Arc::strong_count(lane) == 1 + shelved)
         };
         // Graphs first, since their memory goes to their streams' lanes, which they keep alive.
         self.retire(graph_is_gone, patience, None) + self.retire(stream_is_gone, patience, heir)

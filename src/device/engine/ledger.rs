@@ -173,9 +173,10 @@ impl Ledger {
         self.max_size.load(Relaxed)
     }
 
-    /// How many blocks are on the shelf. Each keeps its lane alive.
-    pub(super) fn shelved(&self) -> usize {
-        self.slots.lock().shelf.len()
+    /// Runs `look` on the number of blocks on the shelf, which does not change meanwhile.
+    pub(super) fn with_shelved<T>(&self, look: impl FnOnce(usize) -> T) -> T {
+        let slots = self.slots.lock();
+        look(slots.shelf.len())
     }
 
     pub(super) fn reset(&self) {

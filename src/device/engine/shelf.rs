@@ -81,7 +81,11 @@ impl Shelf {
     /// The blocks that have to merge before a large one is placed.
     pub(super) fn take_large(&mut self) -> Taken {
         let may_stay = self.streak >= LONG_STREAK && self.candidate.is_none();
-        if may_stay { Taken::default() } else { mem::take(&mut self.sets[LARGE_SET]) }
+        if may_stay { Taken::default() } else { self.take_every_large() }
+    }
+
+    pub(super) fn take_every_large(&mut self) -> Taken {
+        mem::take(&mut self.sets[LARGE_SET])
     }
 
     /// Some of the blocks, unless there are none left.

@@ -173,7 +173,17 @@ impl Store {
         if tier == Tier::Large {
             lane.take_off_shelf(Shelf::take_large);
         }
-        let take = |granted| lane.take(tier, granted, self.is_tight_with(0));
+        let take = |granted| {
+            let take = || lane.take(tier, granted, self.is_tight_with(0));
+            // The shelf may be all that is in the way, and a miss takes locks that lanes share.
+            take().or_else(|| {
+                lane.take_off_shelf(match tier {
+                    Tier::Small => Shelf::take_any,
+                    Tier::Large => Shelf::take_every_large,
+                });
+                take()
+            })
+        };
         // What is freed while others wait is theirs first.
         let may_take = |_: &usize| self.retry.waiting_bytes() == 0;
         let Some(block) = self.granted_size(size).filter(may_take).and_then(take) else {
