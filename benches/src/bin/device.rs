@@ -11,11 +11,16 @@ use workloads::Rng;
 const LIVE: usize = 10_000;
 const PAIRS: usize = 100_000;
 const RUNS: usize = 15;
+const RUNS_ON_THREADS: usize = 41;
 const SIX_SIZES: [usize; 6] = [256, 4 << 10, 300_000, 2 << 20, 5 << 20, 16 << 20];
 
 fn main() -> Result<(), DeviceError> {
     on_one_thread()?;
     on_several_threads()
+}
+
+fn varied_sizes(rng: &mut Rng) -> Vec<usize> {
+    (0..4096).map(|_| (1 << 20) + rng.size(20, 22)).collect()
 }
 
 /// Nanoseconds for each pair.
@@ -28,42 +33,70 @@ fn time_pairs(stream: &Stream, sizes: &[usize]) -> Result<f64, DeviceError> {
     Ok(start.elapsed().as_secs_f64() * 1e9 / PAIRS as f64)
 }
 
-/// The slowest thread's time, with a thread for each stream.
-fn time_together(streams: &[Stream], sizes: &[usize]) -> Result<f64, DeviceError> {
+/// Gives each stream a thread. Returns their time together, and that over the slowest one's time
+/// alone just before: a core of a virtual machine can be slower than another for seconds on end.
+fn time_together(streams: &[Stream], sizes: &[usize]) -> Result<[f64; 2], DeviceError> {
     let barrier = Barrier::new(streams.len());
-    let run = |stream| {
-        barrier.wait();
-        time_pairs(stream, sizes)
+    let cores = core_affinity::get_core_ids().unwrap_or_default();
+    let run = |own: usize| {
+        // On a busy machine the scheduler would often put them on one core.
+        cores.get(own).copied().map(core_affinity::set_for_current);
+        let mut alone = Ok(0.0);
+        for turn in 0..streams.len() {
+            if turn == own {
+                alone = time_pairs(&streams[own], sizes);
+            }
+            barrier.wait();
+        }
+        let start = Instant::now();
+        time_pairs(&streams[own], sizes)?;
+        alone.map(|alone| (alone, [start, Instant::now()]))
     };
-    thread::scope(|scope| {
-        let runs: Vec<_> = streams.iter().map(|it| scope.spawn(move || run(it))).collect();
-        let mut times = runs.into_iter().map(|run| run.join().expect("a run does not panic"));
-        times.try_fold(0.0, |slowest: f64, time| Ok(slowest.max(time?)))
-    })
+    let runs = thread::scope(|scope| {
+        let runs: Vec<_> = (0..streams.len()).map(|own| scope.spawn(move || run(own))).collect();
+        let runs = runs.into_iter().map(|run| run.join().expect("a run does not panic"));
+        runs.collect::<Result<Vec<_>, _>>()
+    })?;
+    // From the first start to the last end, so that threads which took turns count as slow.
+    let mut moments: Vec<_> = runs.iter().flat_map(|run| run.1).collect();
+    moments.sort();
+    let together = (moments[moments.len() - 1] - moments[0]).as_secs_f64() * 1e9 / PAIRS as f64;
+    Ok([together, together / runs.iter().map(|run| run.0).fold(0.0, f64::max)])
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
 fn on_several_threads() -> Result<(), DeviceError> {
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    println!("\nA stream for each thread, on {cores} cores. The control has a heap for each.\n");
+    println!("\nA stream for each thread, on {cores} cores. The control has a heap for each.");
+    println!("Medians of {RUNS_ON_THREADS} runs.\n");
     println!("| Size | Threads | ns for each pair | Over one thread | Control |");
     println!("|--:|--:|--:|--:|--:|");
     let new_heap = || SimulatedDevice::new(80 << 30).heap();
-    for (pattern, sizes) in [("512 B", &[512][..]), ("six sizes in turn", &SIX_SIZES)] {
+    let new_each_time = varied_sizes(&mut Rng::new(1));
+    let patterns: [(&str, &[usize]); 3] = [
+        ("512 B", &[512]),
+        ("six sizes in turn", &SIX_SIZES),
+        ("2 to 5 MiB, new each time", &new_each_time),
+    ];
+    for (pattern, sizes) in patterns {
         for threads in [2, 4, 8, 16].into_iter().filter(|&threads| threads <= cores) {
             let (heap, mut shared, mut apart) = (new_heap(), Vec::new(), Vec::new());
             for _ in 0..threads {
                 shared.push(heap.new_stream()?);
                 apart.push(new_heap().new_stream()?);
             }
-            let mut fastest = [f64::MAX; 3];
-            for _ in 0..RUNS {
-                for (fastest, streams) in fastest.iter_mut().zip([&shared[..1], &shared, &apart]) {
-                    *fastest = fastest.min(time_together(streams, sizes)?);
-                }
+            let mut columns = [(); 3].map(|()| Vec::new());
+            for _ in 0..RUNS_ON_THREADS {
+                let [time, ratio] = time_together(&shared, sizes)?;
+                let [_, control] = time_together(&apart, sizes)?;
+                columns.iter_mut().zip([time, ratio, control]).for_each(|(all, it)| all.push(it));
             }
-            let [alone, shared, apart] = fastest;
-            let (ratio, control) = (shared / alone, apart / alone);
-            println!("| {pattern} | {threads} | {shared:.0} | {ratio:.2} | {control:.2} |");
+            let [time, ratio, control] = columns.map(median);
+            println!("| {pattern} | {threads} | {time:.0} | {ratio:.2} | {control:.2} |");
         }
     }
     Ok(())
@@ -85,7 +118,7 @@ fn on_one_thread() -> Result<(), DeviceError> {
         let all =
             (0..2 * LIVE).map(|_| allocate(rng.size(8, 22))).collect::<Result<Vec<_>, _>>()?;
         let live: Vec<_> = all.into_iter().step_by(2).collect();
-        let new_each_time: Vec<_> = (0..4096).map(|_| (1 << 20) + rng.size(20, 22)).collect();
+        let new_each_time = varied_sizes(&mut rng);
         let patterns: [(&str, &[usize]); 5] = [
             ("512 B", &[512]),
             ("1 MiB", &[1 << 20]),
