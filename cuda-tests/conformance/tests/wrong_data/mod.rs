@@ -213,3 +213,12 @@ fn pinned_memory_of_a_lost_device_is_not_lent_to_another() {
     assert_panics("ILLEGAL_ADDRESS", || cuda(&healthy).memcpy_htod(&pinned, &mut copy));
     assert!(cuda(&lost).memcpy_htod(&pinned, &mut source).is_err());
 }
+
+#[test]
+fn cudarcs_own_slice_breaks_the_heaps_capture_loudly() {
+    let (_, stream, _) = two_streams(33);
+    let (slice, mut copy) =
+        (cuda(&stream).clone_htod(&[1_u8; 8]).unwrap(), stream.zeros(8).unwrap());
+    let body = || Ok::<_, DeviceError>(cuda(&stream).memcpy_dtod(&slice, &mut copy));
+    assert!(matches!(stream.capture(body), Err(DeviceError::Driver { code: 901, .. })));
+}
