@@ -32,15 +32,30 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (batches, error) = failure.ok_or("the limit did not reach SQLite")?;
     let full = millpond::profile::snapshot()?;
 
-    database.run(c"DROP TABLE notes")?;
-    database.run(c"VACUUM")?;
+    // Any statement may need memory, even one that drops a table. Closing needs none.
+    drop(database);
     println!("after {} rows SQLite says: {error}", batches * 2000);
-    println!("with the table dropped, {} KiB are in use", HEAP.stats().bytes_in_use >> 10);
-    println!("when the heap was full, it had:\n{}", full.top(1)[0]);
+    println!("with the database closed, {} KiB are in use", HEAP.stats().bytes_in_use >> 10);
+    print_largest_stack(&full)?;
 
     let peak = peak_resident().ok_or("/proc/self/status has no peak")?;
     println!("peak resident: {} MiB, under a limit of {} MiB", peak / MIB, LIMIT / MIB);
     if peak > MOST_RESIDENT { Err("that is too much".into()) } else { Ok(()) }
+}
+
+/// A distribution's SQLite is stripped, so only the functions that it exports have names.
+fn print_largest_stack(profile: &millpond::profile::Snapshot) -> Result<(), Box<dyn Error>> {
+    let mut folded = Vec::new();
+    profile.write_folded(&mut folded)?;
+    let stacks = str::from_utf8(&folded)?.lines().filter_map(|line| {
+        let (stack, bytes) = line.rsplit_once(' ')?;
+        Some((bytes.parse::<usize>().ok()?, stack))
+    });
+    let (bytes, stack) = stacks.max().ok_or("the profile is empty")?;
+    println!("when the heap was full, {} MiB came from:", bytes / MIB);
+    let named = stack.rsplit(';').filter(|frame| !frame.contains("+0x")).take(6);
+    named.for_each(|frame| println!("  {frame}"));
+    Ok(())
 }
 
 fn peak_resident() -> Option<usize> {
@@ -85,6 +100,18 @@ impl Database {
             match run(self.connection, sql.as_ptr(), none, none, none) {
                 0 => Ok(()),
                 code => Err(CStr::from_ptr(describe(code)).to_str().unwrap_or("an unknown error")),
+            }
+        }
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        type Close = unsafe extern "C" fn(Pointer) -> c_int;
+        // SAFETY: the function has this type, and the connection is not used again.
+        unsafe {
+            if let Ok(close) = self.library.get::<Close>(c"sqlite3_close") {
+                close(self.connection);
             }
         }
     }
