@@ -23,7 +23,7 @@ expect_site() {
 
 # The real pprof names a stripped program's profile.
 check_stripped_profile() {
-  need_go
+  need_pprof
   need_packages binutils
   use_line_tables
   local folder=$CARGO_TARGET_DIR/stripped program table id
@@ -34,7 +34,7 @@ check_stripped_profile() {
   objcopy --strip-all "$program" "$folder/service"
   CALL_SITES_HAVE=addresses CALL_SITES_PPROF=$folder/heap.pb.gz "$folder/service" it_has_its_time
   rm "$folder/service"
-  local top=(go tool pprof -top -lines -unit=MB -nodefraction=0)
+  local top=(pprof -top -lines -hide=/library/ -unit=MB -nodefraction=0)
 
   table=$("${top[@]}" "$folder/heap.pb.gz")
   ! grep work.rs <<<"$table" || die "the stripped program's profile has names of its own"
@@ -47,7 +47,9 @@ check_stripped_profile() {
       expect_site "$mebibytes" "($mebibytes * MIB)" "$table"
     done
   done
-  expect_report '7MB.*: tenant "a"$' go tool pprof -tags "$folder/heap.pb.gz"
+  expect_report '7(\.0)?MB.*: tenant "a"$' pprof -tags "$folder/heap.pb.gz"
+  # Go's own finds the function, but not the line.
+  expect_report '^ *10MB .* in_a_task$' go tool pprof -top -unit=MB "$program" "$folder/heap.pb.gz"
 }
 
 check_split_debug_info() {

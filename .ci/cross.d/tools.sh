@@ -27,6 +27,13 @@ need_go() {
   export PATH=$CROSS_CACHE/go/bin:$PATH GOCACHE=$CROSS_CACHE/go-cache GOTOOLCHAIN=local CGO_ENABLED=0
 }
 
+# Unlike `go tool pprof`, it reads build ids and inlined calls, through LLVM's symbolizer.
+need_pprof() {
+  need_go
+  need_packages llvm golang-github-google-pprof-dev
+  GO111MODULE=off GOPATH=/usr/share/gocode go build -o "$CROSS_CACHE/go/bin/pprof" github.com/google/pprof
+}
+
 # Unpacked rather than installed, so that no service starts.
 need_promtool() {
   local folder=$CROSS_CACHE/prometheus

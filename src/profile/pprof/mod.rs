@@ -24,13 +24,11 @@ const SAMPLE_TYPES: [(&str, &str); 4] = [
     ("inuse_space", "bytes"),
 ];
 
-/// What pprof cuts off, with all that it calls, once it has named a stripped program. None of these
-/// calls the program. Those without a path are what line tables alone give for inlined functions.
+/// What pprof cuts off, with all that it calls, once it has named a stripped program. The standard
+/// library stays, since it can call the program. `go tool pprof` knows only a name's last word.
 const ALLOCATOR_FRAMES: &str = concat!(
-    r"<?millpond::(global::(shell|fast_path)|host::hooks::sampled|accounts::samples)::.*",
+    r"<?millpond::global::(shell|fast_path)::.*|(allocate|resize)_through_hooks",
     r"|<?millpond_malloc::.*|(__rustc::)?__rust_(alloc|alloc_zeroed|realloc)|malloc|calloc",
-    r"|<?alloc::(alloc|raw_vec)::.*|<?alloc::vec::(Vec<.*>::(with_capacity|reserve|push)|from_elem).*",
-    r"|alloc::fmt::format.*|(with_capacity|reserve|from_elem|grow_one)\w*<.*(u8|Global).*>|exchange_malloc",
 );
 
 struct Writer<'a> {
