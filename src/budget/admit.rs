@@ -2,7 +2,7 @@
 
 use super::{Budget, OverBudget, Reason, helper, warn_unless_global};
 use crate::accounts::budgets::{Bell, Name, Stage, TREE, Until};
-use crate::host::hooks::WholeHeap;
+use crate::host::{self, hooks::WholeHeap};
 use crate::records::Id;
 use crate::sys;
 use core::mem;
@@ -21,6 +21,7 @@ pub(super) struct Application {
 impl Application {
     pub(super) fn new(parent: &Budget, name: &Name, limit: usize) -> Self {
         warn_unless_global();
+        host::limit::follow_container();
         let (id, stage, level) = TREE.apply(parent.id, name, limit, &WholeHeap);
         Self { child: Budget { id }, stage, level }
     }

@@ -5,10 +5,9 @@
 
 use crate::accounts::budgets::TREE;
 use crate::host::{self, hooks::WholeHeap};
-use crate::sys;
+use crate::sys::{self, HELPER_LINGERS};
 use core::ffi::c_void;
 use core::time::Duration;
-use std::panic::catch_unwind;
 
 /// The pause after a round. It grows with the round, so that rounds take a tenth of a core at most.
 const LEAST_PAUSE: Duration = Duration::from_millis(2);
@@ -43,17 +42,23 @@ fn spawn() {
 }
 
 fn serve() {
-    let mut next_telling = Duration::ZERO;
+    let (mut next_telling, mut next_look) = (Duration::ZERO, sys::now() + HELPER_LINGERS);
     while TREE.wait_for_alert() {
+        // A future that nobody is left to poll could keep the rounds going, and the process alive.
+        if sys::now() >= next_look {
+            if sys::has_program_ended() {
+                return TREE.dismiss_helper();
+            }
+            next_look = sys::now() + HELPER_LINGERS;
+        }
+        host::limit::follow_container();
         let start = sys::now();
-        // A waker may panic, and so may the drop of what it panics with.
-        let round = catch_unwind(|| TREE.round(&WholeHeap)).map_err(core::mem::forget);
-        let root_lacks = round.as_ref().map_or(0, |round| round.root_lacks);
-        if root_lacks != 0 && start >= next_telling {
-            host::limit::tell_listeners(root_lacks);
+        let round = TREE.round(&WholeHeap);
+        if round.root_lacks != 0 && start >= next_telling {
+            host::limit::tell_listeners(round.root_lacks);
             next_telling = start + TELL_PERIOD;
         }
-        if round.is_err() || round.is_ok_and(|round| round.is_unfinished) {
+        if round.is_unfinished {
             TREE.alert();
         }
         let pause = sys::now().saturating_sub(start) * PAUSE_PER_ROUND_TIME;

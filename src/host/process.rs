@@ -119,6 +119,7 @@ extern "C" fn after_fork_in_parent() {
 }
 
 extern "C" fn after_fork_in_child() {
+    sys::forget_helpers();
     HEAP.enter_process(thread::existing());
     release_locks(true);
 }

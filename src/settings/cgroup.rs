@@ -43,25 +43,33 @@ impl Bounds {
 struct Found {
     max: Option<u64>,
     high: Option<u64>,
+    /// A file could not be read for the moment, and may have a tighter figure.
+    has_gap: bool,
 }
 
 impl Found {
     fn and(self, other: Self) -> Self {
-        Self { max: tighter(self.max, other.max), high: tighter(self.high, other.high) }
+        Self {
+            max: tighter(self.max, other.max),
+            high: tighter(self.high, other.high),
+            has_gap: self.has_gap || other.has_gap,
+        }
     }
 }
 
-/// `None` if no group's limit could be read, as opposed to there being none.
-pub(crate) fn container_bounds() -> Option<Bounds> {
-    bounds_under(b"")
+/// Files that cannot be read, as when descriptors run out, lift nothing of what was known `before`.
+pub(crate) fn container_bounds(before: Bounds) -> Bounds {
+    bounds_under(b"", before).unwrap_or(before)
 }
 
-/// `root` is put before every path.
-pub(super) fn bounds_under(root: &[u8]) -> Option<Bounds> {
+/// `root` is put before every path. `None` if no group's limit could be read, as opposed to there
+/// being none.
+pub(super) fn bounds_under(root: &[u8], before: Bounds) -> Option<Bounds> {
     let (version, group) = own_group(root)?;
     let group = group.as_bytes();
     let (mut is_mounted, mut binding, mut unmatched) = (false, Found::default(), Found::default());
-    for_each_line::<LINE>(join(root, b"/proc/self/mountinfo")?.as_c_str(), |line| {
+    let mounts = join(root, b"/proc/self/mountinfo")?;
+    let has_all_mounts = for_each_line::<LINE>(mounts.as_c_str(), |line| {
         let Some(mount) = Mount::parse(line, version) else { return };
         if let Some(below) = mount.path_to(group) {
             is_mounted = true;
@@ -74,11 +82,13 @@ pub(super) fn bounds_under(root: &[u8]) -> Option<Bounds> {
     });
     // A sandbox may call the container's group the root, and yet name the mount's top as the host
     // does. From any other group, a mount that does not match is a neighbour's.
-    let Found { max, high } = if is_mounted { binding } else { binding.and(unmatched) };
+    let Found { max, high, has_gap } = if is_mounted { binding } else { binding.and(unmatched) };
     let bytes = |figure: Option<u64>| {
         figure.filter(|&it| it < NO_LIMIT).map(|it| usize::try_from(it).unwrap_or(usize::MAX))
     };
-    max.or(high).map(|_| Bounds { max: bytes(max), high: bytes(high) })
+    let kept = if has_gap || !has_all_mounts { before } else { Bounds::NONE };
+    max.or(high)?;
+    Some(Bounds { max: tighter(bytes(max), kept.max), high: tighter(bytes(high), kept.high) })
 }
 
 /// The process's group in the hierarchy that has the memory controller.
@@ -155,29 +165,33 @@ impl<'a> Mount<'a> {
                 let own = read_limit(group, b"/memory.limit_in_bytes", b"");
                 // Only this one counts ancestors that lie above the mount.
                 let inherited = read_limit(group, b"/memory.stat", b"hierarchical_memory_limit ");
-                Found { max: tighter(own, inherited), high: None }
+                own.and(inherited)
             }
-            Version::V2 => Found {
-                max: read_limit(group, b"/memory.max", b""),
-                high: read_limit(group, b"/memory.high", b""),
-            },
+            Version::V2 => {
+                let high = read_limit(group, b"/memory.high", b"");
+                read_limit(group, b"/memory.max", b"").and(Found {
+                    max: None,
+                    high: high.max,
+                    ..high
+                })
+            }
         }
     }
 }
 
-/// The figure after `key` in one of the group's files.
-fn read_limit(group: &mut Path, file: &[u8], key: &[u8]) -> Option<u64> {
+/// The figure after `key` in one of the group's files, as `max`.
+fn read_limit(group: &mut Path, file: &[u8], key: &[u8]) -> Found {
     let len = group.as_bytes().len();
-    group.push(file)?;
+    let Some(()) = group.push(file) else { return Found::default() };
     let mut limit = None;
-    for_each_line::<128>(group.as_c_str(), |line| {
+    let is_whole = for_each_line::<128>(group.as_c_str(), |line| {
         limit = limit.or_else(|| match str::from_utf8(line.strip_prefix(key)?).ok()?.trim() {
             "max" => Some(NO_LIMIT),
             number => number.parse().ok(),
         });
     });
     group.truncate(len);
-    limit
+    Found { max: limit, high: None, has_gap: !is_whole }
 }
 
 /// `mountinfo` writes a blank, a newline or a backslash as a backslash and three octal digits.
@@ -212,6 +226,6 @@ fn without_last_slash(path: &[u8]) -> &[u8] {
     path.strip_suffix(b"/").unwrap_or(path)
 }
 
-fn tighter(a: Option<u64>, b: Option<u64>) -> Option<u64> {
+fn tighter<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
     a.into_iter().chain(b).min()
 }

@@ -2,18 +2,23 @@
 
 use super::File;
 use core::ffi::CStr;
+use std::io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
 
 /// Calls `visit` with each line of the file that is shorter than `N` bytes, and skips the others.
 ///
-/// A file that cannot be opened has no lines.
-pub(crate) fn for_each_line<const N: usize>(path: &CStr, mut visit: impl FnMut(&[u8])) {
-    let Some(mut file) = File::open(path) else { return };
+/// A file that is not there, or not for this user, has no lines. `false` after any other error, such
+/// as a lack of descriptors: there may be more lines than were seen.
+pub(crate) fn for_each_line<const N: usize>(path: &CStr, mut visit: impl FnMut(&[u8])) -> bool {
+    let mut file = match File::open(path) {
+        Ok(file) => file,
+        Err(kind) => return matches!(kind, NotFound | NotADirectory | PermissionDenied),
+    };
     let mut buffer = [0; N];
     let (mut filled, mut skipping) = (0, false);
     loop {
         match file.read(&mut buffer[filled..]) {
             // Half a line could be half a number.
-            None => return,
+            None => return false,
             Some(0) => break,
             Some(count) => filled += count,
         }
@@ -34,6 +39,7 @@ pub(crate) fn for_each_line<const N: usize>(path: &CStr, mut visit: impl FnMut(&
     if filled > 0 && !skipping {
         visit(&buffer[..filled]);
     }
+    true
 }
 
 /// The numbers after these names in Linux's `/proc/self/status`.

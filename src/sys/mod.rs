@@ -47,8 +47,8 @@ pub(crate) use os::process::{
     at_exit, at_fork, is_privileged, keep_library_loaded, now, physical_memory, process_id,
 };
 pub(crate) use os::threads::{
-    ExitHook, SignalMask, cpu_count, current_thread, has_other_threads, has_program_ended,
-    kernel_thread_id, spawn, thread_is_gone,
+    ExitHook, SignalMask, cpu_count, current_thread, forget_helpers, has_other_threads,
+    has_program_ended, kernel_thread_id, spawn, thread_is_gone,
 };
 pub(crate) use resident::{anonymous_bytes, resident_bytes};
 pub(crate) use stderr::{abort_with, print_error};

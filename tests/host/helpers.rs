@@ -131,6 +131,9 @@ fn they_keep_no_process_alive() {
                 let mut future = Box::pin(Budget::root().run(std::future::pending::<()>()));
                 assert!(future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
                 mem::forget(future);
+                let mut queued = Box::pin(Budget::root().admit("queued", 8 * MIB));
+                assert!(queued.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+                mem::forget(queued);
             } else {
                 assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
             }

@@ -12,9 +12,10 @@ use crate::sys::sync::Futex;
 use core::alloc::Layout;
 use core::cell::Cell;
 use core::hint::black_box;
-use core::ptr;
 use core::task::Waker;
 use core::time::Duration;
+use core::{mem, ptr};
+use std::panic::catch_unwind;
 
 /// How often a thread under `Wait` asks a full heap again. It stays out of the heap's own queue,
 /// where it would hold up those who have a deadline.
@@ -51,7 +52,8 @@ impl Whole for WholeHeap {
     }
 
     fn wake(&self, waker: Waker) {
-        outside_budgets(|| waker.wake());
+        // A panic would cost the futures after this one their wake. Its payload's drop may panic too.
+        mem::forget(catch_unwind(|| outside_budgets(|| waker.wake())));
     }
 }
 
@@ -134,8 +136,8 @@ fn serve(layout: Layout, old: (Option<Mark>, usize), obtain: impl Fn() -> *mut u
     let size = granted_size(layout);
     let own = old.0.filter(|mark| mark.owner == current::id()).map_or(0, |mark| mark.bytes);
     let is_strict = current::is_impatient() && ATTEMPT.get() == Attempt::None;
-    let (block, claimed) = match is_strict && size > old.1 {
-        true => obtain_within_limits(size.saturating_sub(own), size - old.1, &obtain),
+    let (block, claimed) = match is_strict {
+        true => obtain_within_limits(size.saturating_sub(own), size.saturating_sub(old.1), &obtain),
         false => (obtain(), 0),
     };
     if block.is_null() {
@@ -154,37 +156,63 @@ fn serve(layout: Layout, old: (Option<Mark>, usize), obtain: impl Fn() -> *mut u
 }
 
 /// Returns the block or null, and in either case what has been charged for it. The heap grows by
-/// less than the budget if the block was another's.
+/// less than the budget if the block was another's. One that does not grow needs no room, but may
+/// have to move, for which the heap can be too full.
 #[inline(never)]
 fn obtain_within_limits(
     growth: usize,
     heap_growth: usize,
     obtain: &dyn Fn() -> *mut u8,
 ) -> (*mut u8, i64) {
-    let waits = current::when_over() == WhenOver::Wait;
-    let claimed = match waits {
-        true => Ok(TREE.claim(current::id(), growth)),
-        false => TREE.try_claim(current::id(), growth),
-    };
-    let Ok(claimed) = claimed else { return (ptr::null_mut(), 0) };
-    // `None` if it is worth waiting.
-    let attempt = || {
+    let (id, waits) = (current::id(), current::when_over() == WhenOver::Wait);
+    loop {
+        let claimed = match heap_growth {
+            0 => Ok(0),
+            _ if waits => Ok(TREE.claim(id, growth)),
+            _ => TREE.try_claim(id, growth),
+        };
+        let Ok(claimed) = claimed else { return (ptr::null_mut(), 0) };
         ATTEMPT.set(Attempt::UnderWay);
-        let excess = limit::past_brim(heap_growth);
-        if excess != 0 {
-            limit::tell_listeners(excess);
+        let has_room = has_heap_room(heap_growth);
+        let block = if has_room { obtain() } else { ptr::null_mut() };
+        let met_limit = ATTEMPT.replace(Attempt::None) == Attempt::MetHeapLimit || !has_room;
+        if !(block.is_null() && met_limit && waits) {
+            return (block, claimed);
         }
-        let block = if excess == 0 { obtain() } else { ptr::null_mut() };
-        let met_limit = ATTEMPT.replace(Attempt::None) == Attempt::MetHeapLimit || excess != 0;
-        (!(block.is_null() && met_limit && waits)).then_some(block)
-    };
-    let keep_asking = || loop {
-        Futex::new(0).wait(0, Some(ASK_PERIOD));
-        if let Some(block) = attempt() {
-            break block;
+        charge(-claimed);
+        wait_for_heap(id, heap_growth);
+    }
+}
+
+/// Tells the listeners what is lacking, unless nothing that they could free would do.
+#[inline]
+fn has_heap_room(growth: usize) -> bool {
+    if growth == 0 || limit::past_brim(growth) == 0 {
+        return true;
+    }
+    limit::follow_container();
+    let excess = limit::past_brim(growth);
+    if excess != 0 && growth <= limit::brim() {
+        limit::tell_listeners(excess);
+    }
+    excess == 0
+}
+
+#[cold]
+fn wait_for_heap(id: Id, growth: usize) {
+    let own_use = || if id == ROOT { 0 } else { TREE.used(id) };
+    let can_others_help = || own_use().saturating_add(growth) <= limit::brim();
+    let could_help = can_others_help();
+    ATTEMPT.set(Attempt::UnderWay);
+    TREE.blocked_at(id, ROOT, could_help, || {
+        loop {
+            Futex::new(0).wait(0, Some(ASK_PERIOD));
+            if has_heap_room(growth) || can_others_help() != could_help {
+                break;
+            }
         }
-    };
-    (attempt().unwrap_or_else(|| TREE.waiting_at_root(keep_asking)), claimed)
+    });
+    ATTEMPT.set(Attempt::None);
 }
 
 #[inline(always)]

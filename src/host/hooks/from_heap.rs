@@ -4,7 +4,7 @@ use super::calls::{Calls, Contents, OnRefusal, resized};
 use crate::host::geometry::{CLASSES, class_for};
 use crate::host::heap::{Owned, Served};
 use crate::host::placement::{allocate_grown, allocate_large, release_large, replace_large};
-use crate::host::{HEAP, thread, upkeep};
+use crate::host::{HEAP, limit, thread, upkeep};
 use crate::layer::Refusal;
 use crate::source::{Addr, Block};
 use crate::sys::memory;
@@ -90,6 +90,7 @@ fn finish<R: OnRefusal, T>(
 ) -> Option<T> {
     let served = result.inspect_err(|&refusal| R::refused(size, refusal)).ok();
     upkeep::after_slow_call(own);
+    limit::after_growth();
     served
 }
 

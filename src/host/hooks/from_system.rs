@@ -4,9 +4,9 @@
 //! No thread gets a cache, so the fast path stays closed.
 
 use super::calls::{Calls, Contents, OnRefusal};
-use crate::host::HEAP;
 use crate::host::os_pages::refusal as os_refusal;
 use crate::host::upkeep::history;
+use crate::host::{HEAP, limit};
 use crate::sys::reentry;
 use core::ptr::{self, NonNull};
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -23,6 +23,7 @@ fn serve<R: OnRefusal>(old: usize, size: usize, obtain: impl Fn() -> *mut u8) ->
     match HEAP.retry().persist_resize(size, growth, attempt, || ()) {
         Ok(block) => {
             count(old, size);
+            limit::after_growth();
             block.as_ptr()
         }
         Err(refused) => {

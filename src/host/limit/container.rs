@@ -7,11 +7,12 @@
 
 use super::outside::Outside;
 use super::{REST_PER_COST, thread};
+use crate::accounts::budgets::TREE;
 use crate::host::HEAP;
 use crate::layer::Lookout;
 use crate::settings::{self, Bounds, LimitOrigin, Share};
 use crate::sys::sync::Ordering::Relaxed;
-use crate::sys::sync::{AtomicU64, AtomicUsize};
+use crate::sys::sync::{AtomicBool, AtomicU64, AtomicUsize};
 use crate::sys::{self, Locked};
 use core::time::Duration;
 
@@ -38,6 +39,8 @@ static NEXT_LOOK: AtomicU64 = AtomicU64::new(NEVER);
 /// How much the heap may grow before it looks, whatever the time.
 static GROWTH_STEP: AtomicUsize = AtomicUsize::new(0);
 static GROWN: AtomicUsize = AtomicUsize::new(0);
+/// Whether a look before growth has still to be followed up.
+static HAS_LOOKED: AtomicBool = AtomicBool::new(false);
 /// What `memory.high` leaves of the soft threshold.
 static SOFT_CAP: AtomicUsize = AtomicUsize::new(usize::MAX);
 
@@ -87,7 +90,15 @@ pub(super) fn before_growth(bytes: usize) {
             || is_due())
     {
         look(Some(bytes));
-        watch_for_listeners(bytes);
+        HAS_LOOKED.store(true, Relaxed);
+    }
+}
+
+/// Called after a slow call. It may start a thread, which is no job for the middle of a refill.
+#[inline]
+pub(in crate::host) fn after_growth() {
+    if HAS_LOOKED.load(Relaxed) && HAS_LOOKED.swap(false, Relaxed) {
+        watch_for_listeners();
     }
 }
 
@@ -100,19 +111,18 @@ pub(crate) fn follow() {
 }
 
 /// A container can shrink, and a C library can fill it, while the program leaves the heap alone.
-pub(super) fn watch_for_listeners(growth: usize) {
+pub(super) fn watch_for_listeners() {
     static LOOKOUT: Lookout = || {
         follow();
-        is_worth_watching(0) && !thread::is_last()
+        is_worth_watching() && !thread::is_last()
     };
-    if is_worth_watching(growth) {
+    if is_worth_watching() {
         HEAP.retry().post_lookout(&LOOKOUT);
     }
 }
 
-fn is_worth_watching(growth: usize) -> bool {
-    NEXT_LOOK.load(Relaxed) != NEVER
-        && HEAP.limited().held().saturating_add(growth) > HEAP.limited().cap() / 8
+fn is_worth_watching() -> bool {
+    NEXT_LOOK.load(Relaxed) != NEVER && HEAP.limited().held() > HEAP.limited().cap() / 8
 }
 
 fn is_due() -> bool {
@@ -125,7 +135,7 @@ fn is_due() -> bool {
 fn look(growth: Option<usize>) -> bool {
     let Some(mut watch) = WATCH.try_lock() else { return false };
     let Some((share, _)) = watch.origin.share_and_total() else { return false };
-    let now = sys::now();
+    let (now, cap_before) = (sys::now(), HEAP.limited().cap());
     NEXT_LOOK.store((now + LOOK_PERIOD).as_millis() as u64, Relaxed);
     GROWN.store(0, Relaxed);
     if now >= watch.next_files {
@@ -142,14 +152,16 @@ fn look(growth: Option<usize>) -> bool {
         HEAP.limited().set_crowding(share.of(total).saturating_sub(full.saturating_sub(outside)));
     }
     watch.lower_soft_threshold();
+    if HEAP.limited().cap() < cap_before {
+        TREE.alert();
+    }
     true
 }
 
 impl Watch {
     fn read_files(&mut self, share: Share) {
         let start = sys::now();
-        // Files that cannot be read for the moment, as when descriptors run out, lift no limit.
-        self.bounds = settings::container_bounds().unwrap_or(self.bounds);
+        self.bounds = settings::container_bounds(self.bounds);
         let (limit, origin) =
             settings::share_of_memory(share, self.bounds.total(), sys::physical_memory());
         self.origin = origin;

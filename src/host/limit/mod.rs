@@ -5,9 +5,9 @@ mod outside;
 mod pressure;
 mod thread;
 
+pub(super) use container::{after_growth, lock_for_fork, unlock_after_fork};
 pub(crate) use container::{follow as follow_container, origin};
-pub(super) use container::{lock_for_fork, unlock_after_fork};
-pub(crate) use pressure::{past_brim, room, shortfall};
+pub(crate) use pressure::{brim, past_brim, room, shortfall};
 pub(crate) use thread::overdrawing;
 pub(super) use thread::standing;
 
@@ -57,6 +57,7 @@ pub(crate) fn set(limit: Option<usize>) {
     pressure::forget_sums();
     HEAP.retry().wake_waiters();
     HEAP.retry().watch_use();
+    TREE.alert();
 }
 
 pub(crate) fn set_retry(deadline: Duration) {
@@ -72,7 +73,7 @@ pub(crate) fn on_pressure(listener: impl Fn(usize) + Send + Sync + 'static) -> P
         HEAP.retry().on_pressure(listener)
     });
     HEAP.retry().watch_use();
-    container::watch_for_listeners(0);
+    container::watch_for_listeners();
     guard
 }
 

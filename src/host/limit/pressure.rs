@@ -69,6 +69,12 @@ pub(crate) fn room() -> Option<(usize, usize)> {
     (cap != usize::MAX).then(|| (soft_threshold(cap), in_use()))
 }
 
+/// The most that can be in use without the heap being [past its brim](past_brim).
+pub(crate) fn brim() -> usize {
+    let limit = HEAP.limited().cap();
+    Fill { in_use: 0, taken: 0, soft: soft_threshold(limit), limit }.brim()
+}
+
 /// By how much the heap would be past its [brim](Fill::brim) with `growth` more in use. It never is
 /// under the soft threshold, so that old fragmentation alone stops no work.
 #[inline]

@@ -22,8 +22,17 @@ fn limit(groups: &str, mounts: &str, files: &[(&str, &str)]) -> Option<usize> {
     bounds(groups, mounts, files)?.total()
 }
 
-/// Of a process with these two `/proc` files, and `files` under `/sys`.
 fn bounds(groups: &str, mounts: &str, files: &[(&str, &str)]) -> Option<Bounds> {
+    bounds_after(Bounds::NONE, groups, mounts, files)
+}
+
+/// Of a process with these two `/proc` files, and `files` under `/sys`.
+fn bounds_after(
+    before: Bounds,
+    groups: &str,
+    mounts: &str,
+    files: &[(&str, &str)],
+) -> Option<Bounds> {
     let root = tempfile::tempdir().unwrap();
     let proc = [("cgroup", groups), ("mountinfo", mounts)];
     for (directory, files) in [("proc/self", &proc[..]), ("sys", files)] {
@@ -33,7 +42,23 @@ fn bounds(groups: &str, mounts: &str, files: &[(&str, &str)]) -> Option<Bounds> 
             fs::write(path, text).unwrap();
         }
     }
-    cgroup::bounds_under(root.path().as_os_str().as_bytes())
+    cgroup::bounds_under(root.path().as_os_str().as_bytes(), before)
+}
+
+/// A directory stands in for a file that fails to be read.
+#[test]
+fn a_file_that_fails_lifts_no_limit() {
+    let before = Bounds { max: Some(100), high: None };
+    for (own_file, parent_limit, expected) in [
+        ("a/b/memory.max/x", "max", Some(100)),
+        ("a/b/memory.max/x", "50", Some(50)),
+        ("a/b/memory.max", "max", None),
+        ("a/b/other", "200", Some(200)),
+    ] {
+        let files = [("a/memory.max", parent_limit), (own_file, "max")];
+        let found = bounds_after(before, "0::/a/b\n", &v2_mount("/"), &files);
+        assert_eq!(found.unwrap().max, expected, "{own_file} under {parent_limit}");
+    }
 }
 
 #[test]
@@ -134,7 +159,7 @@ fn long_files_and_long_lines_are_read_through() {
 
 #[test]
 fn missing_or_broken_files_give_no_limit() {
-    assert_eq!(cgroup::bounds_under(b"/no/such/root"), None);
+    assert_eq!(cgroup::bounds_under(b"/no/such/root", Bounds::NONE), None);
     assert_eq!(limit("", &v2_mount("/"), &[("memory.max", "100\n")]), None);
     assert_eq!(limit("0::/\n", "1 2 3\n\n- - - - - -\n", &[("memory.max", "100\n")]), None);
     for text in ["", "-1\n", "12abc\n", "99999999999999999999999\n"] {

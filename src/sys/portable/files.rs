@@ -1,19 +1,19 @@
 //! Files, stderr and the environment.
 
 use core::ffi::CStr;
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 
 /// A file that is open for reading.
 pub(crate) struct File(std::fs::File);
 
 impl File {
     /// Only cgroup files are ever read.
-    pub(crate) fn open(path: &CStr) -> Option<Self> {
+    pub(crate) fn open(path: &CStr) -> Result<Self, ErrorKind> {
         // std copies a shorter path to the stack, and a longer one to the heap.
         const LONGEST: usize = 380;
         let has_cgroups = cfg!(all(target_os = "linux", not(miri)));
-        let path = path.to_str().ok().filter(|path| has_cgroups && path.len() <= LONGEST)?;
-        std::fs::File::open(path).ok().map(Self)
+        let path = path.to_str().ok().filter(|path| has_cgroups && path.len() <= LONGEST);
+        std::fs::File::open(path.ok_or(ErrorKind::NotFound)?).map(Self).map_err(|it| it.kind())
     }
 
     /// The number of bytes read, zero at the end, or `None` on an error.

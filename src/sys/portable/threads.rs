@@ -35,6 +35,8 @@ pub(crate) fn has_program_ended() -> bool {
     false
 }
 
+pub(crate) fn forget_helpers() {}
+
 #[derive(Clone, Copy)]
 pub(crate) enum ExitHook {}
 

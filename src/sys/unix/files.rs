@@ -2,6 +2,7 @@
 
 use super::{errno, keeping_errno};
 use core::ffi::{CStr, c_int};
+use std::io::{Error, ErrorKind};
 
 /// A thread can be cancelled in any of the calls here, but must not be in `malloc`.
 fn uncancelled<R>(calls: impl FnOnce() -> R) -> R {
@@ -20,11 +21,13 @@ fn uncancelled<R>(calls: impl FnOnce() -> R) -> R {
 pub(crate) struct File(c_int);
 
 impl File {
-    pub(crate) fn open(path: &CStr) -> Option<Self> {
+    pub(crate) fn open(path: &CStr) -> Result<Self, ErrorKind> {
         // SAFETY: `path` ends in a NUL.
         let open = || unsafe { libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) };
-        let descriptor = uncancelled(open);
-        (descriptor >= 0).then(|| Self(descriptor))
+        uncancelled(|| match open() {
+            -1 => Err(Error::last_os_error().kind()),
+            descriptor => Ok(Self(descriptor)),
+        })
     }
 
     /// The number of bytes read, zero at the end, or `None` on an error.

@@ -3,13 +3,14 @@
 use super::{api, keeping_error};
 use core::ffi::CStr;
 use core::{ptr, slice};
+use std::io::ErrorKind;
 
 /// Only cgroup files are ever read, and Windows has none.
 pub(crate) enum File {}
 
 impl File {
-    pub(crate) fn open(_path: &CStr) -> Option<Self> {
-        None
+    pub(crate) fn open(_path: &CStr) -> Result<Self, ErrorKind> {
+        Err(ErrorKind::NotFound)
     }
 
     pub(crate) fn read(&mut self, _buffer: &mut [u8]) -> Option<usize> {

@@ -46,6 +46,8 @@ pub(crate) fn has_program_ended() -> bool {
     false
 }
 
+pub(crate) fn forget_helpers() {}
+
 pub(crate) fn is_process_ending() -> bool {
     api::RtlDllShutdownInProgress() != 0
 }

@@ -39,6 +39,11 @@ pub fn cases() -> Vec<Case> {
         case(a_check_wakes_the_run_that_fills_the_heap),
         case(a_refusal_leaves_room_in_the_heap_for_others),
         case(a_waiter_at_the_root_tells_the_listeners),
+        case(a_wait_that_nobody_can_help_fails_no_neighbour),
+        case(a_blocked_thread_shields_no_runaway),
+        case(a_waiter_at_the_root_has_no_claim),
+        case(a_shrink_waits_for_a_full_heap),
+        case(a_lower_heap_limit_wakes_a_pending_run),
     ]
 }
 
@@ -280,4 +285,72 @@ fn a_waiter_at_the_root_tells_the_listeners() {
     let cache = Mutex::new(Some(block(30 * MIB)));
     let _guard = HEAP.on_pressure(move |_| *cache.lock().unwrap() = None);
     Budget::root().enter_with(Wait, || block(40 * MIB));
+}
+
+fn a_wait_that_nobody_can_help_fails_no_neighbour() {
+    for parent in [Budget::root().child("tenant", 32 * MIB), Budget::root()] {
+        HEAP.set_limit((parent == Budget::root()).then_some(32 * MIB));
+        let [greedy, other] = ["greedy", "other"].map(|name| parent.child(name, usize::MAX));
+        let mut neighbour = Task::pending(other.run(holding(8 * MIB)));
+        let _own = greedy.enter(|| block(4 * MIB));
+        thread::scope(|scope| {
+            scope.spawn(|| greedy.enter_with(Wait, || block(30 * MIB)));
+            wait_until(|| greedy.check().is_err());
+            assert_eq!(greedy.check().unwrap_err().name(), "greedy");
+            assert!(parent.check().is_ok() && neighbour.poll().is_pending());
+            parent.set_limit(64 * MIB);
+        });
+    }
+}
+
+fn a_blocked_thread_shields_no_runaway() {
+    let tenant = Budget::root().child("tenant", 32 * MIB);
+    let [large, small] = ["large", "small"].map(|name| tenant.child(name, usize::MAX));
+    let mut run = Task::pending(small.run(holding(8 * MIB)));
+    let _own = large.enter(|| block(20 * MIB));
+    thread::scope(|scope| {
+        scope.spawn(|| large.enter_with(Wait, || block(10 * MIB)));
+        wait_until(|| tenant.check().is_err());
+        assert!(run.poll().is_pending());
+        let _excess = small.enter(|| block(6 * MIB));
+        assert_eq!(run.finish().unwrap_err().name(), "tenant");
+    });
+}
+
+fn a_waiter_at_the_root_has_no_claim() {
+    HEAP.set_limit(Some(32 * MIB));
+    let (tenant, most) = (Budget::root().child("tenant", 24 * MIB), block(20 * MIB));
+    thread::scope(|scope| {
+        scope.spawn(|| tenant.enter_with(Wait, || block(20 * MIB)));
+        wait_until(|| Budget::root().check().is_err());
+        assert_eq!(tenant.used(), 0);
+        drop(most);
+    });
+}
+
+fn a_shrink_waits_for_a_full_heap() {
+    let mut shrinking = block(15 * KIB);
+    let (start, started) = mpsc::sync_channel(1);
+    let most = block(20 * MIB);
+    thread::scope(|scope| {
+        let shrinker = scope.spawn(move || {
+            while started.try_recv().is_err() {
+                thread::yield_now();
+            }
+            Budget::root().enter_with(Wait, || shrinking.try_resize(11 * KIB))
+        });
+        HEAP.set_limit(Some(16 * MIB));
+        start.try_send(()).unwrap();
+        thread::sleep(Duration::from_millis(100));
+        drop(most);
+        assert!(shrinker.join().unwrap());
+    });
+}
+
+fn a_lower_heap_limit_wakes_a_pending_run() {
+    let mut run = Task::pending(Budget::root().child("run", usize::MAX).run(holding(31 * MIB)));
+    // The helper's first round is then over.
+    thread::sleep(Duration::from_millis(100));
+    HEAP.set_limit(Some(32 * MIB));
+    assert_eq!(run.finish().unwrap_err().name(), "root");
 }

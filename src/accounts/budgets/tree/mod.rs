@@ -228,10 +228,11 @@ impl Tree {
             if record.holders.fetch_sub(holders, AcqRel) != holders {
                 return;
             }
-            record.is_listed.store(false, Relaxed);
             if record.is_seated.load(Relaxed) {
                 self.unseat(id, whole);
             }
+            // Until it has left the queue, another thread can admit it, which lists it.
+            record.is_listed.store(false, Relaxed);
             self.add_to_balance(id, record, -OPEN);
             holders = ONE_HANDLE;
         }
@@ -257,6 +258,7 @@ impl Tree {
             if in_child {
                 // ORDERING: Relaxed. The waiters' threads are gone, and there is no other.
                 record.waiters.store(0, Relaxed);
+                record.blocked.store(0, Relaxed);
             }
             record.name.unlock_after_fork();
         }

@@ -34,6 +34,8 @@ pub(super) struct Record {
     pub(super) failing: AtomicU32,
     /// Threads that are blocked at its limit.
     pub(super) waiters: AtomicU32,
+    /// Threads inside it that are blocked, at whichever limit.
+    pub(super) blocked: AtomicU32,
     /// Advanced when a waiter may have room.
     pub(super) news: Futex,
     /// The descendant that was last found to be the one to fail. Only a hint.
@@ -95,6 +97,7 @@ impl Record {
                 runs: AtomicU32::new(0),
                 failing: AtomicU32::new(0),
                 waiters: AtomicU32::new(0),
+                blocked: AtomicU32::new(0),
                 news: Futex::new(0),
                 victim: AtomicU32::new(0),
                 link: AtomicU32::new(0),

@@ -55,6 +55,12 @@ impl Record {
         self.has_runs() || (self.holders.load(Relaxed) >= ONE_THREAD && !self.has_waiters())
     }
 
+    /// Whether others may go on because it is larger. One that is blocked further up frees nothing,
+    /// so it shields them from its own wait, but not from an `excess`.
+    fn shields_others(&self, excess: i64) -> bool {
+        self.is_running() && (self.has_runs() || excess <= 0 || self.blocked.load(Relaxed) == 0)
+    }
+
     fn is_doomed(&self) -> bool {
         self.has_runs() && (self.failing.load(Relaxed) != 0 || self.looks_over())
     }
@@ -90,7 +96,8 @@ impl Tree {
     #[cold]
     fn judge_each_level(&self, id: Id, asker: Asker, whole: &impl Whole) -> Verdict {
         for level in self.path(id).map(|(level, _)| level).chain([ROOT]) {
-            if self.excess(level, whole).is_none() || self.is_behind_last_victim(id, level) {
+            let is_shielded = |excess| self.is_behind_last_victim(id, level, excess);
+            if self.excess(level, whole).is_none_or(is_shielded) {
                 continue;
             }
             let _judging = self.judging.lock();
@@ -122,9 +129,9 @@ impl Tree {
         (excess > 0 || record.has_waiters()).then_some(excess)
     }
 
-    fn is_behind_last_victim(&self, id: Id, level: Id) -> bool {
+    fn is_behind_last_victim(&self, id: Id, level: Id, excess: i64) -> bool {
         let victim = self.get(level).victim.load(Relaxed);
-        self.get(victim).is_running()
+        self.get(victim).shields_others(excess)
             && self.is_within(victim, level)
             && !self.is_within(victim, id)
             && self.rank(victim, id).is_gt()
@@ -138,7 +145,9 @@ impl Tree {
         // A check from outside is about work that is over, or between its steps.
         let is_idle = asker == Asker::Check && !record.is_running();
         let contends = |&(other, record): &(Id, &Record)| {
-            (other == id || record.is_running() || (is_idle && record.is_listed.load(Relaxed)))
+            (other == id
+                || record.shields_others(excess)
+                || (is_idle && record.is_listed.load(Relaxed)))
                 && other != level
                 && self.is_within(other, level)
         };

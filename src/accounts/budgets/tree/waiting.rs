@@ -5,6 +5,9 @@
 //! No wake-up is lost. A waiter says how far the use has to fall, and then reads the balance with an
 //! exchange. So it sees a credit, or the credit sees it.
 //!
+//! A wait makes the full budget over only if others there could make room. Otherwise they would
+//! all fail, one after another, to no avail. It then makes the waiter's own budget over.
+//!
 //! # Progress
 //!
 //! A waiter has no deadline and no place in a line: whoever fits first goes on.
@@ -91,7 +94,7 @@ impl Tree {
         loop {
             match self.try_claim(id, bytes) {
                 Ok(claimed) => return claimed,
-                Err(full) => self.waiting_at(full, || self.wait_at(full, bytes)),
+                Err(full) => self.wait_for_room(id, full, bytes),
             }
         }
     }
@@ -101,21 +104,27 @@ impl Tree {
         self.path(id).for_each(|(_, record)| record.note_peak(record.settled()));
     }
 
-    /// Runs `wait`, while the root counts as over.
-    pub(crate) fn waiting_at_root<R>(&self, wait: impl FnOnce() -> R) -> R {
-        self.waiting_at(ROOT, wait)
-    }
-
-    fn waiting_at<R>(&self, id: Id, wait: impl FnOnce() -> R) -> R {
+    /// Runs `wait` for a thread in `id` that is blocked at the limit of `full`.
+    pub(crate) fn blocked_at(&self, id: Id, full: Id, can_others_help: bool, wait: impl FnOnce()) {
+        let over = if can_others_help { Some(full) } else { Some(id).filter(|&id| id != ROOT) };
+        let Some(over) = over else { return wait() };
+        let counts = [&self.get(id).blocked, &self.get(over).waiters];
         // ORDERING: Relaxed, twice. The alert publishes the rise, and a late fall is harmless.
-        self.get(id).waiters.fetch_add(1, Relaxed);
+        counts.iter().for_each(|count| _ = count.fetch_add(1, Relaxed));
         self.alert();
-        let result = wait();
-        self.get(id).waiters.fetch_sub(1, Relaxed);
-        result
+        wait();
+        counts.iter().for_each(|count| _ = count.fetch_sub(1, Relaxed));
     }
 
-    fn wait_at(&self, id: Id, bytes: usize) {
+    fn wait_for_room(&self, id: Id, full: Id, bytes: usize) {
+        let can_others_help =
+            || id != full && self.get(id).settled().max(0) <= self.get(full).highest_use_for(bytes);
+        let could_help = can_others_help();
+        let wait = || self.wait_at(full, bytes, || can_others_help() != could_help);
+        self.blocked_at(id, full, could_help, wait);
+    }
+
+    fn wait_at(&self, id: Id, bytes: usize, is_outdated: impl Fn() -> bool) {
         let record = self.get(id);
         loop {
             // ORDERING: Acquire pairs with the Release in `wake_waiters`.
@@ -124,7 +133,7 @@ impl Tree {
             record
                 .wake_below
                 .fetch_max((record.highest_use_for(bytes) + 1).max(0) as usize, Relaxed);
-            if self.has_room(id, record, record.announce(), bytes) {
+            if self.has_room(id, record, record.announce(), bytes) || is_outdated() {
                 return;
             }
             record.news.wait(seen, Some(LOOK_PERIOD));

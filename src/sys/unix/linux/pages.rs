@@ -14,6 +14,7 @@ pub(crate) fn has_huge_pages() -> bool {
     AVAILABLE.get_or_init(|| {
         let mut text = [0; 64];
         let len = File::open(c"/sys/kernel/mm/transparent_hugepage/enabled")
+            .ok()
             .and_then(|mut file| file.read(&mut text));
         // A sandbox may hide the file. Advice that the kernel ignores does no harm.
         let refused = len.is_some_and(|len| text[..len].windows(7).any(|word| word == b"[never]"));

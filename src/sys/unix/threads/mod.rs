@@ -62,13 +62,18 @@ const DECLINED: u8 = 2;
 /// Advanced after any `outcome` is set. A wake cannot use that, since it may be gone by then.
 static OUTCOMES: Futex = Futex::new(0);
 
-/// How many threads from [`spawn`] are running. A forked child also counts those of its parent.
+/// How many threads from [`spawn`] are running.
 // ORDERING: Relaxed throughout. A stale count only shifts a helper's end.
 static HELPERS: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether only helpers are left, as after a `pthread_exit` from `main`. `false` if unknown.
 pub(crate) fn has_program_ended() -> bool {
     kernel::threads_that_outlive_main().is_some_and(|count| count <= HELPERS.load(Relaxed))
+}
+
+/// For a forked child, which has none of its parent's helpers.
+pub(crate) fn forget_helpers() {
+    HELPERS.store(0, Relaxed);
 }
 
 /// Starts a detached thread, without calling the global allocator. It takes none of the program's
@@ -140,7 +145,8 @@ extern "C" fn enter(start: *mut c_void) -> *mut c_void {
     if will_run {
         HELPERS.fetch_add(1, Relaxed);
         run(argument);
-        HELPERS.fetch_sub(1, Relaxed);
+        // It is not counted in a child that it forked itself.
+        let _ = HELPERS.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
     }
     ptr::null_mut()
 }
