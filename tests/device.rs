@@ -46,6 +46,20 @@ fn the_error_names_each_cause() {
 }
 
 #[test]
+fn listeners_hear_each_time_that_a_cached_block_brings_pressure() {
+    let (device, stream) = card(200, Backing::Segments);
+    device.heap().set_limit(Some(100 * MIB));
+    let (sender, heard) = std::sync::mpsc::channel();
+    let _guard = device.heap().on_pressure(move |_| _ = sender.send(()));
+    for _ in 0..3 {
+        let large = bytes(&stream, 90);
+        heard.recv_timeout(Duration::from_secs(60)).unwrap();
+        drop(large);
+        while heard.recv_timeout(Duration::from_millis(300)).is_ok() {}
+    }
+}
+
+#[test]
 fn mapping_cures_fragmentation() {
     for (backing, expected) in
         [(Backing::Segments, Some(Cause::Fragmentation)), (Backing::Mapped, None)]

@@ -28,6 +28,8 @@ fn prepare<'a>(
     card.gpu.health()?;
     let raw = driver.owns(stream).then(|| raw_stream(stream));
     let home = allocation.lane().and_then(|lane| lane.queue.as_ref());
+    // A borrowed stream may have been destroyed, and its handle given to this one.
+    let home = home.filter(|home| home.keeper.is_some());
     if let Some(home) = home.filter(|home| Some(home.raw) == raw && home.is_here()) {
         allocation.use_on(home, access)?;
         return Ok(SyncOnDrop::Sync(None));
@@ -50,6 +52,8 @@ fn prepare<'a>(
         ));
     }
     allocation.settle(access)?;
+    // The guard's wait cannot report a failure, so find out now whether waiting works.
+    twin.synchronize().map_err(|error| Code(error.0 as u32))?;
     Ok(SyncOnDrop::Sync(Some(twin)))
 }
 

@@ -172,6 +172,11 @@ impl Client {
         matches!(self.key, Key::Relay(..))
     }
 
+    /// Whether it serves `stream` from another stream, as a relay does, or for an exiting thread.
+    pub(super) fn stands_in_for(&self, stream: Stream) -> bool {
+        self.is_relay() || (matches!(self.key, Key::Legacy(_)) && stream.handle() == PER_THREAD)
+    }
+
     pub(super) fn has_stream(&self) -> bool {
         !matches!(self.key, Key::NoStream(_))
     }

@@ -22,8 +22,8 @@ pub(super) fn allocate_on(stream: Stream, size: usize) -> Result<Option<u64>, Co
 fn allocate_on_unknown(stream: Stream, size: usize) -> Result<Option<u64>, Code> {
     let Some(client) = Client::of(stream)? else { return Ok(None) };
     let live = client.allocate(size)?;
-    if client.is_relay() {
-        // SAFETY: the stream is valid, is in the relay's context, and is not being captured.
+    if client.stands_in_for(stream) {
+        // SAFETY: the stream is valid, is in the client's context, and is not being captured.
         unsafe { client.cache.go_before(stream.raw()) }.map_err(|error| hook::code_of(&error))?;
     }
     Ok(Some(client.keep(live)))

@@ -218,6 +218,8 @@ impl Store {
         }
         // ORDERING: Relaxed. It only says when to look.
         let drift = ledger.in_use().abs_diff(account.watched.load(Relaxed));
+        // A large block that comes and goes shows no drift, since a free does not look.
+        let drift = drift.max(grant.block.len());
         if is_due || self.limited().limit().is_some_and(|limit| drift > limit / WATCHES_PER_LIMIT) {
             account.watched.store(ledger.in_use(), Relaxed);
             self.retry.watch_use();
