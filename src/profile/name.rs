@@ -1,5 +1,8 @@
 //! Reading and shortening the names of functions.
 
+/// Its bracket opens no list of parameters.
+const ANONYMOUS: &str = "(anonymous namespace)::";
+
 /// Splits `<inside>rest` at its matching bracket.
 fn bracketed(text: &str) -> Option<(&str, &str)> {
     let (text, mut depth, mut previous) = (text.strip_prefix('<')?, 1, 0);
@@ -47,6 +50,7 @@ pub(super) fn without_generics(name: &str) -> String {
 /// The crates or namespaces that a function may be from: that of its path, or of its type and its
 /// trait. None for a function of C, or one with only a short name.
 pub(super) fn crates_of(name: &str) -> Vec<String> {
+    let name = &name.replace(ANONYMOUS, "");
     let first_word = |path: &str| {
         let (start, _) = path.split('(').next()?.split_once("::")?;
         // A function of C++ may have its result's type first.
@@ -67,7 +71,7 @@ pub(crate) fn shortened(label: &str, room: usize) -> String {
         return label.into();
     }
     // What follows is a place, or the parameters of C++.
-    let plain = without_generics(label);
+    let plain = without_generics(label).replace(ANONYMOUS, "");
     let (path, tail) = plain.split_at(plain.find(" (").or(plain.find('(')).unwrap_or(plain.len()));
     let words: Vec<_> = path.split("::").collect();
     // A closure is known by the function that it is in.
@@ -117,6 +121,7 @@ mod tests {
             ("insert<u32, alloc::vec::Vec<u8>> (shop/cart.rs:7)", 10, "insert"),
             ("{async_fn#0} (shop/cart.rs:7)", 10, "cart.rs:7"),
             ("rocksdb::Arena::Grow(unsigned long, rocksdb::Kind)", 12, "Arena::Grow"),
+            ("rocksdb::(anonymous namespace)::Grow(unsigned long)", 15, "rocksdb::Grow"),
             ("größe::zählen_und_wägen", 6, "zähle…"),
         ] {
             assert_eq!(shortened(label, room), expected);
@@ -134,6 +139,8 @@ mod tests {
             ("sqlite3Malloc", &[]),
             ("void std::vector<int>::_M_realloc_insert<int>(int&&)", &["std"]),
             ("grow(std::string)", &[]),
+            ("(anonymous namespace)::grow(int)", &[]),
+            ("std::(anonymous namespace)::grow(int)", &["std"]),
         ] {
             assert_eq!(crates_of(name), crates, "{name}");
         }

@@ -21,13 +21,22 @@ const BYTES_PER_STACK: usize = 128 << 10;
 ///
 /// Its memory, and that of looking up names, is outside the heap and its limit, and goes back to the
 /// OS when it is dropped.
-#[derive(Clone)]
 pub struct Snapshot {
     pub(super) stacks: Stacks,
     pub(super) time: SystemTime,
     /// In a difference, the time of the earlier snapshot.
     pub(super) since: Option<SystemTime>,
     symbols: OnceLock<Symbols>,
+}
+
+impl Clone for Snapshot {
+    fn clone(&self) -> Self {
+        scratch::with(|| Self {
+            stacks: self.stacks.clone(),
+            symbols: self.symbols.clone(),
+            ..*self
+        })
+    }
 }
 
 impl Snapshot {

@@ -52,10 +52,12 @@ const SYSTEM_LIBRARIES: [&str; 9] = [
 ];
 /// How the names start of functions that have no library to be known by, as in a static program.
 #[rustfmt::skip]
-const SYSTEM_FUNCTIONS: [&str; 9] = [
-    "operator new", "__libc_start", "__clone", "__rust_try", "_pthread_start", "start_thread",
-    "thread_start", "BaseThreadInitThunk", "RtlUserThreadStart",
+const SYSTEM_FUNCTIONS: [&str; 7] = [
+    "operator new", "__libc_start", "__clone", "__rust_try", "_pthread_start",
+    "BaseThreadInitThunk", "RtlUserThreadStart",
 ];
+/// More of them, whose names a Rust program may have too.
+const THREAD_STARTS: [&str; 2] = ["start_thread", "thread_start"];
 /// Each stands for its family too, such as `tokio_util`.
 #[rustfmt::skip]
 const RUNTIME_CRATES: [&str; 21] = [
@@ -129,6 +131,7 @@ impl Program {
         }
         if starts_with_any(library, &SYSTEM_LIBRARIES)
             || starts_with_any(function, &SYSTEM_FUNCTIONS)
+            || THREAD_STARTS.contains(&function) && !file.ends_with(".rs")
             || ["_start", "clone", "clone3"].contains(&function) && file.is_empty()
         {
             return Origin::Standard;
@@ -136,7 +139,10 @@ impl Program {
         let by_name = crate_of(function).map(|name| self.origin_of_crate(&name));
         if STANDARD_FOLDERS.iter().any(|folder| file.contains(folder)) {
             // A macro of the standard library can give its file to a line of any function.
-            return by_name.filter(|_| !file.contains("/rust/deps/")).unwrap_or(Origin::Standard);
+            // Outside its macros, a method of the program's type is a trait's default.
+            let is_default = function.starts_with('<') && !file.contains("/macros");
+            let is_its_own = is_default || file.contains("/rust/deps/");
+            return by_name.filter(|_| !is_its_own).unwrap_or(Origin::Standard);
         }
         match (package_of(file).map(|name| self.origin_of_crate(&name)), by_name) {
             (Some(Origin::Unknown), _) => Origin::Dependency,
@@ -199,6 +205,11 @@ mod tests {
             ("parse", "/home/me/.cargo/git/checkouts/toml-0f3a/1b2c/src/de.rs", Dependency),
             ("parse", "/shop/vendor/toml/src/de.rs", Dependency),
             ("sqlite3MemMalloc", "", Unknown),
+            ("start_thread", "", Standard),
+            ("start_thread", "/shop/src/main.rs", Own),
+            ("start_thread_pool", "", Unknown),
+            ("<shop::Items as core::iter::Iterator>::collect", "/rustc/5980/iterator.rs", Standard),
+            ("<shop::Cart>::greet", "/rustc/5980/library/alloc/src/macros.rs", Own),
         ] {
             assert_eq!(program.origin_of(function, file, ""), origin, "{function} in {file}");
         }

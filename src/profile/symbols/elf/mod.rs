@@ -63,7 +63,8 @@ pub(super) fn look_up(calls: &[usize], found: &mut Found) -> Vec<Image> {
 
 fn room_under_limit() -> u64 {
     let stats = host::stats();
-    stats.bytes_limit.map_or(u64::MAX, |limit| limit.saturating_sub(stats.bytes_held) as u64)
+    let taken = stats.bytes_held + host::limit::crowding();
+    stats.bytes_limit.map_or(u64::MAX, |limit| limit.saturating_sub(taken) as u64)
 }
 
 /// The image's file, or the one that its debug information was moved to.
