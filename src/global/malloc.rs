@@ -27,10 +27,11 @@ pub fn watch_forks() {
     process::watch_forks();
 }
 
-/// Runs a `call` in which the heap starts no thread and walks no stack.
-#[inline]
-pub fn restrained<R>(call: impl FnOnce() -> R) -> R {
-    reentry::restrained(call)
+/// Runs a `call` of the loader's or the unwinder's. The heap starts no thread and walks no stack. Nor
+/// does a limit or a budget refuse it, which either of them may answer by ending the process.
+#[cold]
+pub fn for_runtime<R>(call: impl FnOnce() -> R) -> R {
+    reentry::restrained(|| host::limit::overdrawing(call))
 }
 
 /// Where the calling thread's cache is kept. Whoever reads it has to use the result for one call of
@@ -195,7 +196,7 @@ pub unsafe extern "C" fn release(block: *mut u8) {
     unsafe {
         match keeper {
             Keeper::Aside => Aside::release(block, layout),
-            _ => restrained(|| {
+            _ => reentry::restrained(|| {
                 shell::release(block, layout.size(), layout.align(), thread::fast_cache())
             }),
         }

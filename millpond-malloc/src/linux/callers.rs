@@ -50,7 +50,7 @@ impl Caller {
         let is_in = |[start, length]: &[AtomicUsize; 2]| {
             self.0.wrapping_sub(start.load(Relaxed)) < length.load(Relaxed)
         };
-        if CODE.iter().any(is_in) { heap::restrained(call) } else { call() }
+        if CODE.iter().any(is_in) { heap::for_runtime(call) } else { call() }
     }
 }
 

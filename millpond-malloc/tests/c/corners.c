@@ -121,6 +121,14 @@ static void tls(void) {
   pthread_join(other, NULL);
 }
 
+// glibc ends the process if it gets no memory for a thread-local.
+static void tls_when_full(void) {
+  void (*touch)(void) = dlsym(open_library(0), "touch");
+  for (size_t size = 1 << 20; size >= 1 << 14; size /= 2)
+    while (malloc(size)) {}
+  touch();
+}
+
 static void *allocate_and_stay(void *has_allocated) {
   assert(malloc(1));
   sem_post(has_allocated);
@@ -235,6 +243,7 @@ int main(int count, char **arguments) {
   CORNER(atfork);
   CORNER(streams);
   CORNER(tls);
+  CORNER(tls_when_full);
   CORNER(slots);
   CORNER(unwinder);
   CORNER(threads);
