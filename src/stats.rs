@@ -25,13 +25,15 @@ pub struct Stats {
     pub bytes_held: usize,
     /// The peak of `bytes_held`.
     pub max_bytes_held: usize,
-    /// The whole process's resident memory: what the heap holds and has touched, and also stacks,
-    /// code, C libraries and mappings. `None` for a device heap, and where the system does not say.
-    pub bytes_resident: Option<usize>,
     /// Requests that failed at first and were tried again.
     pub num_retries: u64,
     /// Requests that were refused in the end.
     pub num_failures: u64,
+    /// The whole process's resident memory: what the heap holds and has touched, and also stacks,
+    /// code, C libraries and mappings. `None` for a device heap, and where the system does not say.
+    // Last, so that figures that were stored by position, without it, keep their meaning.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub bytes_resident: Option<usize>,
 }
 
 impl fmt::Display for Stats {

@@ -12,6 +12,7 @@
 use crate::source::{Addr, AllocError, Block, Paging, Request, Source, Usage};
 use crate::sys::sync::Ordering::Relaxed;
 use crate::sys::sync::{AtomicBool, AtomicUsize, const_fn};
+use core::panic::{RefUnwindSafe, UnwindSafe};
 use crossbeam_utils::CachePadded;
 use once_cell::race::OnceRef;
 
@@ -50,6 +51,10 @@ pub struct Limited<S> {
     counts_records: bool,
     standing: fn() -> Standing,
 }
+
+// `OnceRef` hides that the watcher is only two functions, and would take this from the public type.
+impl<S: UnwindSafe> UnwindSafe for Limited<S> {}
+impl<S: RefUnwindSafe> RefUnwindSafe for Limited<S> {}
 
 impl<S> Limited<S> {
     const_fn! {

@@ -6,3 +6,9 @@ mod contract;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
+
+const _: () = {
+    use std::panic::{RefUnwindSafe, UnwindSafe};
+    const fn can_cross_a_panic<T: UnwindSafe + RefUnwindSafe>() {}
+    can_cross_a_panic::<millpond::layer::Limited<()>>();
+};

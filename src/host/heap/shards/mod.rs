@@ -189,6 +189,7 @@ unsafe impl<B: Source<Space = Host>> Source for Shards<B> {
     }
 
     fn allocate(&self, request: Request) -> Result<Block<Host>, AllocError> {
+        let request = request.with_align(request.align().max(UNIT));
         self.allocate_large(self.get_or_make(0)?, request, 0, &|| request.is_dense())
             .map(|block| Block { size: self.map.get(block.addr.get()).range_size(), ..block })
     }
