@@ -4,6 +4,7 @@
 
 // Under `cfg(test)` the mounted files would bring their unit tests, which need the real `sys`.
 #![cfg(not(test))]
+#![allow(clippy::modulo_one, clippy::absurd_extreme_comparisons, reason = "the geometry has ones")]
 
 /// Declares modules whose files are millpond's. The models use only a part of each.
 macro_rules! mount {

@@ -1,7 +1,7 @@
 //! Profiles name the right code, however the program was built.
 //!
 //! `CALL_SITES_HAVE` says what this binary has been left with: `lines`, `functions` or `addresses`.
-//! `.ci/run.d/call_sites.sh` runs it optimised and in each state.
+//! `.ci/cross call_sites` runs it optimised and in each state.
 
 #![cfg(feature = "profile")]
 

@@ -136,7 +136,8 @@ fn a_child_does_not_queue_behind_its_parents_waiters() {
 static PRESSURE_STEP: Barrier = Barrier::new(2);
 
 extern "C" fn have_pressure_asked() {
-    (PRESSURE_STEP.wait(), PRESSURE_STEP.wait());
+    PRESSURE_STEP.wait();
+    PRESSURE_STEP.wait();
 }
 
 /// It is asked while the forking thread has them all.

@@ -166,7 +166,10 @@ pub(super) fn a_childs_queue_is_empty() {
             user.take(PAGE);
             let waiter = || {
                 let attempt = || match tries.replace(tries.get() + 1) + 1 == last_try {
-                    true => Ok(sleep(FOR_EVER)),
+                    true => {
+                        sleep(FOR_EVER);
+                        Ok(())
+                    }
                     false => Err(AllocError::Exhausted { requested: 2 * PAGE }),
                 };
                 retry.persist(2 * PAGE, attempt, || ())
