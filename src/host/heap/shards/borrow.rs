@@ -119,11 +119,11 @@ impl<B: Source<Space = Host>> Shards<B> {
         }
     }
 
-    /// Whether more is free than half of what is in use, and a little for each shard.
+    /// Whether more is free than a quarter of what is in use, and a little for each shard.
     fn has_much_free(&self) -> bool {
         let cached = self.cached_bytes();
         let in_use = self.limited.held().saturating_sub(cached);
-        cached > in_use / 2 + self.iter().count() * 2 * DENSE_STEP
+        cached > in_use / 4 + self.iter().count() * DENSE_STEP / 4
     }
 
     fn borrow<'a>(&'a self, own: &'a Shard<B>, wanted: Wanted<'_>) -> Option<Obtained<'a, B>> {
