@@ -30,6 +30,8 @@ macro_rules! array_of {
     };
 }
 
+/// Under loom, whose threads all run on one of the system's, it is loom's.
+pub(crate) use std::thread_local as per_thread;
 pub(crate) use {array_of, const_fn};
 
 /// The frequent side of an asymmetric fence. It costs no instruction, and acts as a `SeqCst`

@@ -23,7 +23,13 @@ macro_rules! array_of {
     };
 }
 
-pub(crate) use {array_of, const_fn};
+macro_rules! per_thread {
+    (static $name:ident: $type:ty = const $value:block;) => {
+        loom::thread_local!(static $name: $type = $value);
+    };
+}
+
+pub(crate) use {array_of, const_fn, per_thread};
 
 #[track_caller]
 pub(crate) fn fence(ordering: Ordering) {

@@ -5,7 +5,7 @@
 
 use crate::sys;
 use crate::sys::sync::Ordering::Relaxed;
-use crate::sys::sync::{AtomicBool, AtomicU64, AtomicUsize};
+use crate::sys::sync::{AtomicBool, AtomicU64, AtomicUsize, per_thread};
 use crate::sys::{Helper, Locked, SignalMask};
 use core::cell::Cell;
 use core::ffi::c_void;
@@ -31,12 +31,12 @@ struct Listener {
     signals: SignalMask,
 }
 
-std::thread_local! {
+per_thread! {
     static RUNS_LISTENERS: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(crate) fn on_listener_thread() -> bool {
-    RUNS_LISTENERS.get()
+    RUNS_LISTENERS.with(Cell::get)
 }
 
 pub(super) struct Listeners(OnceBox<Arc<Hub>>);
@@ -178,7 +178,7 @@ impl Hub {
 
     fn summon(self: &Arc<Self>) {
         extern "C" fn run(hub: *mut c_void) -> *mut c_void {
-            RUNS_LISTENERS.set(true);
+            RUNS_LISTENERS.with(|flag| flag.set(true));
             // SAFETY: `summon` gave this thread one reference.
             unsafe { Arc::from_raw(hub.cast::<Hub>()) }.serve();
             ptr::null_mut()
