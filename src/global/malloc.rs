@@ -1,7 +1,7 @@
 //! What `millpond-malloc` builds C's `malloc` from. It is no part of the public API.
 //!
 //! A call goes through the same shell as Rust's, unless the heap itself is behind it. Then it is
-//! served [aside](host::aside), so that nothing comes round twice.
+//! served by `host::aside`, so that nothing comes round twice.
 
 use super::shell;
 use crate::host::aside::{self, Aside};
