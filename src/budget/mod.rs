@@ -203,9 +203,11 @@ impl Budget {
     pub fn set_limit(&self, limit: usize) {
         match self.id {
             ROOT => host::limit::set(Some(limit).filter(|&limit| limit != usize::MAX)),
-            id => TREE.set_limit(id, limit, &WholeHeap),
+            id => {
+                TREE.set_limit(id, limit, &WholeHeap);
+                TREE.alert();
+            }
         }
-        TREE.alert();
     }
 }
 
