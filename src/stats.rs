@@ -25,7 +25,7 @@ pub struct Stats {
     pub bytes_held: usize,
     /// The peak of `bytes_held`.
     pub max_bytes_held: usize,
-    /// Requests that failed at first and were tried again.
+    /// Requests that failed at first, or were held back for a waiter, and were tried again.
     pub num_retries: u64,
     /// Requests that were refused in the end.
     pub num_failures: u64,

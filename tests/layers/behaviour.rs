@@ -96,6 +96,30 @@ fn a_limit_charges_for_committed_pages_only() {
 }
 
 #[test]
+fn a_request_that_waits_behind_another_counts_as_a_retry() {
+    // More than the first waiter lets others take.
+    const MIB: usize = 1 << 20;
+    let backend = Backend::plain();
+    let retry = Retry::new(Limited::new(&backend, Some(4 * MIB)), Duration::MAX);
+    let first = take(&retry, 4 * MIB);
+    let (tell, told) = std::sync::mpsc::channel();
+    let _listener = retry.on_pressure(move |_| _ = tell.send(()));
+    thread::scope(|scope| {
+        scope.spawn(|| take(&retry, 3 * MIB).size);
+        // A waiter tells the listeners once it holds later requests back.
+        told.recv().unwrap();
+        scope.spawn(|| take(&retry, MIB).size);
+        while retry.waiting_bytes() != 4 * MIB {
+            thread::yield_now();
+        }
+        let retries = retry.num_retries();
+        give(&retry, &[first]);
+        assert_eq!(retries, 2);
+    });
+    assert_eq!((retry.num_retries(), retry.num_failures()), (2, 0));
+}
+
+#[test]
 fn a_retry_waits_for_a_release_and_counts_the_bytes() {
     let backend = Backend::plain();
     let retry = Retry::new(Limited::new(&backend, Some(4 * PAGE)), Duration::MAX);

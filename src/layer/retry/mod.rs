@@ -122,7 +122,7 @@ impl<S> Retry<S> {
         self.queue.shortfall()
     }
 
-    /// How many requests failed at first and were tried again.
+    /// How many requests failed at first, or were held back for a waiter, and were tried again.
     pub fn num_retries(&self) -> u64 {
         self.retries.load(Relaxed)
     }

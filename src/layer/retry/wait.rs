@@ -62,8 +62,12 @@ impl<'a, S: Source, T> Wait<'a, S, T> {
 
     /// `first_error` is `None` if the request was held back before its first try.
     pub(super) fn run(mut self, first_error: Option<AllocError>) -> Result<T, Refusal> {
-        let outcome = first_error.and_then(|error| self.fail(error).or_else(|| self.try_alone()));
-        outcome.unwrap_or_else(|| self.queue_up()).map_err(|error| {
+        let hopeless = first_error.and_then(|error| self.fail(error));
+        let result = hopeless.unwrap_or_else(|| {
+            self.retry.retries.fetch_add(1, Relaxed);
+            first_error.and_then(|_| self.try_alone()).unwrap_or_else(|| self.queue_up())
+        });
+        result.map_err(|error| {
             self.retry.failures.fetch_add(1, Relaxed);
             if error.is_temporary() {
                 // Nothing is kept for a refused request, so all of it is wanted for another try.
@@ -82,9 +86,7 @@ impl<'a, S: Source, T> Wait<'a, S, T> {
         if !error.is_temporary() {
             return Some(Err(error));
         }
-        if self.error.replace(error).is_none() {
-            self.retry.retries.fetch_add(1, Relaxed);
-        }
+        self.error = Some(error);
         None
     }
 
