@@ -160,6 +160,8 @@ impl Program {
             _ if STANDARD_CRATES.contains(&name) => Origin::Standard,
             _ if ALLOCATOR_CRATES.contains(&name) => Origin::Allocator,
             _ if self.crates.iter().any(|it| it == name) => Origin::Own,
+            // The harness of Rust's tests. It has no family: `test_data` is anybody's.
+            "test" => Origin::Runtime,
             _ if RUNTIME_CRATES.iter().any(is_of) => Origin::Runtime,
             _ => Origin::Unknown,
         }
@@ -201,6 +203,8 @@ mod tests {
             ("poll<T>", &registry("tokio-util-0.7.1/src/lib.rs"), Runtime),
             ("hyper::proto::poll_read", "", Runtime),
             ("hyperloglog::insert", "", Unknown),
+            ("test::__rust_begin_short_backtrace", "", Runtime),
+            ("test_data::load", "", Unknown),
             ("parse", &registry("serde_json-1.0.1-rc.1/src/de.rs"), Dependency),
             ("parse", "/home/me/.cargo/git/checkouts/toml-0f3a/1b2c/src/de.rs", Dependency),
             ("parse", "/shop/vendor/toml/src/de.rs", Dependency),
