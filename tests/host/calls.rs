@@ -1,7 +1,7 @@
 //! The contract of `GlobalAlloc`.
 
 use crate::block::Block;
-use crate::harness::{Case, case};
+use crate::harness::{Case, add_idle_thread, case};
 use crate::{HEAP, KIB, MIB};
 use std::time::Duration;
 
@@ -83,7 +83,7 @@ fn a_resize_stays_in_place_where_it_can() {
 
 fn impossible_sizes_get_null_at_once() {
     // With another thread and this deadline, any wait would hang.
-    std::thread::spawn(std::thread::park);
+    add_idle_thread();
     HEAP.set_retry(Duration::MAX);
     let most = isize::MAX as usize;
     let mut kept = [100, MIB, 40 * MIB].map(Block::filled);

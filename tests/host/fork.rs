@@ -1,7 +1,7 @@
 //! Forks, with other threads in the middle of the heap.
 
 use crate::block::Block;
-use crate::harness::{Case, case, current_case, wait_until};
+use crate::harness::{Case, add_idle_thread, case, current_case, wait_until};
 use crate::lifecycle::some_blocks;
 use crate::limit::fill_to;
 use crate::{HEAP, KIB, MIB};
@@ -98,7 +98,7 @@ fn other_libraries_handlers_allocate() {
 }
 
 fn a_child_does_not_wait_for_threads_that_it_lacks() {
-    thread::spawn(thread::park);
+    add_idle_thread();
     in_child(|| {
         let _blocks = fill_to(32 * MIB, MIB);
         HEAP.set_retry(Duration::MAX);

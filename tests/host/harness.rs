@@ -160,6 +160,18 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// Gives the process a second thread for good. A thread allocates as it starts, so this waits for it.
+pub fn add_idle_thread() {
+    let (started, has_started) = mpsc::channel();
+    thread::spawn(move || {
+        started.send(()).unwrap();
+        loop {
+            thread::park();
+        }
+    });
+    has_started.recv().unwrap();
+}
+
 pub fn run(mut cases: impl Iterator<Item = Case>) -> ExitCode {
     let Ok(name) = env::var(CASE_VARIABLE) else {
         let trials = cases.map(Case::into_trial).collect();

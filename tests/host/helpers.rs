@@ -66,7 +66,7 @@ fn they_run() {
 }
 
 /// The number of CPUs, and the policy.
-fn placement(thread: i32) -> (i32, i64) {
+fn placement(thread: i32) -> (i32, libc::c_long) {
     // SAFETY: a set is plain integers, and the kernel writes at most one.
     unsafe {
         let mut cpus = mem::zeroed();
@@ -117,28 +117,37 @@ fn a_busy_program_is_single_threaded_again() {
     assert!((0..50).all(|_| (spike(), os::threads() == 1).1));
 }
 
-/// The child's only thread ends under pressure, as a C program's may with `pthread_exit`.
+/// A process's only thread ends under pressure, as a C program's may with `pthread_exit`.
 fn they_keep_no_process_alive() {
+    fn leave_work_for_each() {
+        mem::forget(thread::spawn(|| Block::many(MIB, 29 * MIB)).join());
+        HEAP.set_limit(Some(32 * MIB));
+        mem::forget(HEAP.on_pressure(|_| drop(Block::filled(100))));
+        let mut future = Box::pin(Budget::root().run(std::future::pending::<()>()));
+        assert!(future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        mem::forget(future);
+        let mut queued = Box::pin(Budget::root().admit("queued", 8 * MIB));
+        assert!(queued.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        mem::forget(queued);
+    }
     extern "C" fn fork_and_end(_: *mut libc::c_void) -> *mut libc::c_void {
         // SAFETY: the child uses only the heap and threads, and the parent waits for its own child.
         unsafe {
             let (child, mut status) = (libc::fork(), -1);
             if child == 0 {
                 libc::alarm(60);
-                mem::forget(thread::spawn(|| Block::many(MIB, 29 * MIB)).join());
-                HEAP.set_limit(Some(32 * MIB));
-                mem::forget(HEAP.on_pressure(|_| drop(Block::filled(100))));
-                let mut future = Box::pin(Budget::root().run(std::future::pending::<()>()));
-                assert!(future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
-                mem::forget(future);
-                let mut queued = Box::pin(Budget::root().admit("queued", 8 * MIB));
-                assert!(queued.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
-                mem::forget(queued);
+                leave_work_for_each();
             } else {
                 assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
             }
         }
         ptr::null_mut()
+    }
+    // With musl 1.2.3, no thread of a forked child can end after its first, whatever the allocator.
+    if cfg!(target_env = "musl") {
+        leave_work_for_each();
+        // SAFETY: musl does not unwind here, and no other thread borrows from this one's stack.
+        unsafe { libc::pthread_exit(ptr::null_mut()) }
     }
     // SAFETY: the handle is written before it is used, and joined once.
     unsafe {

@@ -1,7 +1,7 @@
 //! The limit, and waiting at it.
 
 use crate::block::Block;
-use crate::harness::{Case, case, wait_until};
+use crate::harness::{Case, add_idle_thread, case, wait_until};
 use crate::{HEAP, KIB, MIB};
 use millpond::Pressure;
 use std::sync::{Barrier, mpsc};
@@ -117,7 +117,7 @@ fn threads_keep_no_pages_above_it() {
 }
 
 fn a_request_over_it_does_not_wait() {
-    thread::spawn(thread::park);
+    add_idle_thread();
     HEAP.set_retry(Duration::MAX);
     HEAP.set_limit(Some(16 * MIB));
     assert!(Block::try_new(16 * MIB + 1, 8).is_none());
@@ -126,7 +126,7 @@ fn a_request_over_it_does_not_wait() {
 }
 
 fn a_waiter_is_refused_at_its_deadline() {
-    thread::spawn(thread::park);
+    add_idle_thread();
     let _blocks = fill_to(16 * MIB, MIB);
     HEAP.set_retry(Duration::from_millis(80));
     let start = std::time::Instant::now();

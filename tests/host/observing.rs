@@ -25,11 +25,16 @@ pub fn cases() -> Vec<Case> {
             assert!(!outcome.output.contains("1.0 MiB in job"), "{}", outcome.output);
             assert!(outcome.output.contains("\n  resident ") || cfg!(not(target_os = "linux")));
         }),
-        case(exits_in_a_full_budget).env("MILLPOND_PICTURE", "heap.html").judged(|outcome| {
-            outcome.assert_success();
-            let page = std::fs::read_to_string(outcome.folder.path().join("heap.html")).unwrap();
-            assert!(page.contains("<title>empty</title>") && page.ends_with("</html>\n"));
-        }),
+        // On Windows, nothing is written after `process::exit`.
+        case(exits_in_a_full_budget)
+            .only_if(!cfg!(windows))
+            .env("MILLPOND_PICTURE", "heap.html")
+            .judged(|outcome| {
+                outcome.assert_success();
+                let page =
+                    std::fs::read_to_string(outcome.folder.path().join("heap.html")).unwrap();
+                assert!(page.contains("<title>empty</title>") && page.ends_with("</html>\n"));
+            }),
     ]
 }
 

@@ -95,7 +95,7 @@ fn the_records_of_ended_threads_leave_room() {
 
 fn shards_leave_address_space_for_stacks() {
     let before = os::address_space();
-    os::cap_address_space(before + 4096 * MIB);
+    os::cap_address_space(before.saturating_add(MIB.saturating_mul(4096)));
     // SAFETY: it only sets a number. Each arena of glibc's would take 64 MiB of addresses.
     #[cfg(target_env = "gnu")]
     unsafe {

@@ -174,7 +174,7 @@ fn a_waiter_sleeps_whatever_it_lacks() {
             usage.ru_nvcsw
         }
     };
-    thread::spawn(thread::park);
+    crate::harness::add_idle_thread();
     let mut blocks = Vec::with_capacity(64 * KIB);
     let start = HEAP.stats().bytes_held;
     let mut sleeps = |step: usize| {

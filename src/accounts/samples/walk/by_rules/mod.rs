@@ -139,8 +139,11 @@ mod tests {
     fn compare_with_the_unwinder() -> usize {
         let (mut walked, mut unwound) = ([0; 200], [0; 200]);
         let (depth, full) = (walk(&mut walked).unwrap(), unwind(&mut unwound));
+        // musl has no tables, and LLVM's unwinder leaves out the frame at which it stops for that.
+        let shared = depth
+            - usize::from(cfg!(target_env = "musl") && walked[depth - 1] != unwound[full - 1]);
         // The first is the place of the call in this function, which differs.
-        assert_eq!(walked[1..depth], unwound[full - depth + 1..full]);
+        assert_eq!(walked[1..shared], unwound[full - shared + 1..full]);
         depth
     }
 
