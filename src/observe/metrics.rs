@@ -24,7 +24,7 @@ const OF_HEAPS: [Family<Heap>; 11] = [
     ("largest_block_bytes", "The largest block served.", |it| Some(it.stats.max_alloc_size as u64)),
     ("pressure", "0 is normal, 1 past the soft threshold, 2 while a request waits.", |it| Some(it.pressure? as u64)),
     ("allocations_total", "Allocations served.", |it| Some(it.stats.num_allocs)),
-    ("retries_total", "Requests that failed at first and were tried again.", |it| Some(it.stats.num_retries)),
+    ("retries_total", "Requests that failed at first, or were held back, and were tried again.", |it| Some(it.stats.num_retries)),
     ("failures_total", "Requests that were refused in the end.", |it| Some(it.stats.num_failures)),
 ];
 
