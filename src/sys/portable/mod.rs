@@ -6,6 +6,7 @@
 pub(crate) mod files;
 pub(crate) mod memory;
 pub(crate) mod process;
+mod start;
 pub(crate) mod threads;
 
 pub(crate) const HAS_PAGES: bool = false;

@@ -1,13 +1,13 @@
 //! Threads and waits. A wait polls, since std's locks allocate on some systems.
 
 use super::process::sleep;
-use crate::sys::{StackSize, polling};
-use core::ffi::{CStr, c_void};
+use crate::sys::polling;
+use core::ffi::c_void;
 use core::ptr;
-use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU32};
+use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 
+pub(crate) use super::start::spawn;
 pub(crate) use crate::sys::no_signals::SignalMask;
 
 /// A number, never zero, that no other running thread has.
@@ -48,31 +48,6 @@ impl ExitHook {
     pub(crate) fn arm(self, _value: *const c_void) {
         match self {}
     }
-}
-
-/// Starts a detached thread. Unlike the other systems' it allocates, so it never tries again after
-/// a failure: that later call would come from inside an allocation.
-///
-/// # Safety
-///
-/// It must be sound to call `run(argument)` on another thread.
-pub(crate) unsafe fn spawn(
-    name: &'static CStr,
-    stack: StackSize,
-    run: extern "C" fn(*mut c_void) -> *mut c_void,
-    argument: *mut c_void,
-) -> bool {
-    // ORDERING: Relaxed throughout. A hint.
-    static HAS_FAILED: AtomicBool = AtomicBool::new(false);
-    if HAS_FAILED.load(Relaxed) {
-        return false;
-    }
-    let argument = argument.expose_provenance();
-    let thread = std::thread::Builder::new().name(name.to_string_lossy().into_owned());
-    let work = move || _ = run(ptr::with_exposed_provenance_mut(argument));
-    let started = thread.stack_size(stack as usize).spawn(work).is_ok();
-    HAS_FAILED.fetch_or(!started, Relaxed);
-    started
 }
 
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
