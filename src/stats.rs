@@ -108,8 +108,8 @@ mod tests {
     fn every_row_of_the_table_has_the_same_width() {
         let stats = Stats { num_allocs: 123_456, bytes_held: 3 << 30, ..Stats::default() };
         assert!(!stats.to_string().contains("resident"));
-        let table = Stats { bytes_resident: Some(5 << 30), ..stats }.to_string();
+        let table = Stats { bytes_resident: Some(2 << 30), ..stats }.to_string();
         assert!(table.lines().all(|line| line.len() == 28), "{table}");
-        assert!(table.contains("3.0 GiB") && table.contains("5.0 GiB"));
+        assert!(table.contains("3.0 GiB") && table.contains("2.0 GiB"));
     }
 }

@@ -112,7 +112,8 @@ mod tests {
         let strides: Vec<usize> = strides.collect();
         for &stride in &strides {
             let (start, size) = (rng.usize(..1 << 24) * 64, [1024, 2048, 2560][rng.usize(..3)]);
-            let counted = (0..LIVE / size).filter(|index| counts(start + index * stride, size));
+            let address = |index: usize| start.wrapping_add(index.wrapping_mul(stride));
+            let counted = (0..LIVE / size).filter(|&index| counts(address(index), size));
             let error = (counted.count() * PAGE).abs_diff(LIVE);
             assert!(error < 1 << 20, "{error} bytes off for {size} bytes in each {stride}");
             squares += (error as f64).powi(2);

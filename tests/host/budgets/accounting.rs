@@ -152,6 +152,8 @@ fn a_resize_moves_the_charge() {
     let mut moving = first.enter(|| block(2 * MIB));
     assert!(second.enter(|| moving.try_resize(3 * MIB)));
     assert_eq!((uses(), parent.peak()), ([0, 3 * MIB], 3 * MIB));
+    // With 32 bits, the system may have this much.
+    #[cfg(target_pointer_width = "64")]
     assert!(!first.enter(|| moving.try_resize(isize::MAX as usize - 7)));
     assert_eq!(uses(), [0, 3 * MIB]);
     assert!(moving.try_resize(MIB));

@@ -146,9 +146,8 @@ fn a_waiter_outlasts_the_heaps_deadline() {
     });
     HEAP.set_limit(None);
     // No limit stands in the way of this, so no wait could help.
-    assert!(
-        Budget::root().enter_with(Wait, || Block::try_new(1 << (usize::BITS - 2), 8)).is_none()
-    );
+    #[cfg(target_pointer_width = "64")]
+    assert!(Budget::root().enter_with(Wait, || Block::try_new(1 << 62, 8)).is_none());
 }
 
 fn a_run_that_overruns_is_dropped() {
