@@ -63,11 +63,7 @@ impl<'a, S: Source, T> Wait<'a, S, T> {
     /// `first_error` is `None` if the request was held back before its first try.
     pub(super) fn run(mut self, first_error: Option<AllocError>) -> Result<T, Refusal> {
         let hopeless = first_error.and_then(|error| self.fail(error));
-        let result = hopeless.unwrap_or_else(|| {
-            self.retry.retries.fetch_add(1, Relaxed);
-            first_error.and_then(|_| self.try_alone()).unwrap_or_else(|| self.queue_up())
-        });
-        result.map_err(|error| {
+        hopeless.unwrap_or_else(|| self.try_again()).map_err(|error| {
             self.retry.failures.fetch_add(1, Relaxed);
             if error.is_temporary() {
                 // Nothing is kept for a refused request, so all of it is wanted for another try.
@@ -75,6 +71,16 @@ impl<'a, S: Source, T> Wait<'a, S, T> {
             }
             Refusal { error, waited: sys::now().saturating_sub(self.start) }
         })
+    }
+
+    fn try_again(&mut self) -> Result<T, AllocError> {
+        self.retry.retries.fetch_add(1, Relaxed);
+        if self.error.is_some()
+            && let Some(result) = self.try_alone()
+        {
+            return result;
+        }
+        self.queue_up()
     }
 
     fn try_once(&mut self) -> Outcome<T> {
