@@ -160,7 +160,7 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// Gives the process a second thread for good. A thread allocates as it starts, so this waits for it.
+/// Gives the process a second thread for good. A thread allocates as it starts, so this waits.
 pub fn add_idle_thread() {
     let (started, has_started) = mpsc::channel();
     thread::spawn(move || {

@@ -97,8 +97,6 @@ fn a_limit_charges_for_committed_pages_only() {
 
 #[test]
 fn a_request_that_waits_behind_another_counts_as_a_retry() {
-    // More than the first waiter lets others take.
-    const MIB: usize = 1 << 20;
     let backend = Backend::plain();
     let retry = Retry::new(Limited::new(&backend, Some(4 * MIB)), Duration::MAX);
     let first = take(&retry, 4 * MIB);
@@ -108,6 +106,7 @@ fn a_request_that_waits_behind_another_counts_as_a_retry() {
         scope.spawn(|| take(&retry, 3 * MIB).size);
         // A waiter tells the listeners once it holds later requests back.
         told.recv().unwrap();
+        // More than it lets others take.
         scope.spawn(|| take(&retry, MIB).size);
         while retry.waiting_bytes() != 4 * MIB {
             thread::yield_now();
