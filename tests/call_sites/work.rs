@@ -28,10 +28,11 @@ pub static SNAPSHOT: LazyLock<Snapshot> = LazyLock::new(|| {
     profile::snapshot().unwrap()
 });
 
+/// Its size is an estimate, so it has to be far above the exact sizes of the others.
 #[inline(never)]
 fn formatted() {
     for number in 0..100_000_u64 {
-        forget(black_box(format!("customer-{number:030}")));
+        forget(black_box(format!("customer-{number:0300}")));
     }
 }
 
