@@ -1,6 +1,10 @@
 # shellcheck shell=bash
 # Each function sets up cargo for one target. Sourced by .ci/cross.
 
+# qemu forks without taking the lock of GLib's slice allocator, so a child of a threaded test can
+# hang inside qemu. With this setting GLib uses malloc, which is safe across a fork.
+export G_SLICE=always-malloc
+
 # use_target NAME TRIPLE [LINKER [RUNNER]]. Each name has a build folder of its own, so that a
 # standard library that is built from source is built once.
 use_target() {
