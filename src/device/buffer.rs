@@ -1,12 +1,13 @@
 //! Typed buffers, and borrowed parts of them.
 
 use super::DeviceError;
-use super::charging::charged;
+use super::charging::serve_charged;
 use super::engine::allocation::Allocation;
 use super::engine::driver::ALIGN;
 use super::engine::lane::Lane;
 use super::engine::ledger::Holder;
-use super::engine::request;
+use super::engine::queue::Capturer;
+use super::engine::request::LaneRequest;
 use super::engine::store::Store;
 use std::fmt;
 use std::marker::PhantomData;
@@ -26,15 +27,22 @@ pub(super) fn size_in_bytes<T>(len: usize) -> Result<usize, DeviceError> {
     }
 }
 
+/// Grants `size` bytes for use on the stream of `lane`, and returns what `wrap` makes of them.
 #[inline]
 #[track_caller]
-pub(super) fn allocate(
+pub(super) fn allocate<T>(
     store: &'static Store,
     lane: &Arc<Lane>,
     size: usize,
-) -> Result<Allocation, DeviceError> {
-    let holder = Holder::Site(Location::caller());
-    charged(store, size, || request::allocate(store, lane, size, &holder))
+    wrap: impl FnOnce(Allocation) -> T,
+) -> Result<T, DeviceError> {
+    let holder = &Holder::Site(Location::caller());
+    store.gpu.health()?;
+    let capturer = match &lane.queue {
+        Some(queue) if size != 0 => queue.capturer()?,
+        _ => Capturer::Nobody,
+    };
+    serve_charged(LaneRequest { store, lane, size, holder, capturer }, wrap)
 }
 
 /// Elements of `T` on the card, aligned to 512 bytes. Made by a [`Stream`](super::Stream).

@@ -4,33 +4,41 @@ use super::DeviceError;
 use super::balances::Charge;
 use super::engine::allocation::Allocation;
 use super::engine::driver::Memory;
+use super::engine::request::LaneRequest;
 use super::engine::store::Store;
 use crate::accounts::budgets::{ROOT, current};
-use crate::layer::Refusal;
 
-/// Runs `request`, which is for `size` bytes, unless that would pass a budget's limit.
+/// Serves `request`, unless that would pass a budget's limit, and returns what `wrap` makes of it.
+///
+/// A pooled block is wrapped before its way joins the slow one's. Otherwise it would be copied
+/// through memory at each step, and those copies took half of a warm request's time.
 #[inline]
-pub(super) fn charged(
-    store: &'static Store,
-    size: usize,
-    request: impl FnOnce() -> Result<Allocation, Refusal>,
-) -> Result<Allocation, DeviceError> {
+pub(super) fn serve_charged<T>(
+    request: LaneRequest<'_>,
+    wrap: impl FnOnce(Allocation) -> T,
+) -> Result<T, DeviceError> {
     if current::id() != ROOT {
-        return charged_in_budget(store, size, request);
+        return serve_in_budget(request).map(wrap);
     }
-    request().map_err(|refusal| DeviceError::refused(store, size, refusal))
+    match request.serve_from_pool() {
+        Some(allocation) => Ok(wrap(allocation)),
+        None => serve_after_pool(request).map(wrap),
+    }
 }
 
 #[inline(never)]
-fn charged_in_budget(
-    store: &'static Store,
-    size: usize,
-    request: impl FnOnce() -> Result<Allocation, Refusal>,
-) -> Result<Allocation, DeviceError> {
+fn serve_after_pool(request: LaneRequest<'_>) -> Result<Allocation, DeviceError> {
+    let refused = |refusal| DeviceError::refused(request.store, request.size, refusal);
+    request.serve_after_pool().map_err(refused)
+}
+
+#[inline(never)]
+fn serve_in_budget(request: LaneRequest<'_>) -> Result<Allocation, DeviceError> {
+    let LaneRequest { store, size, .. } = request;
     // The heap refuses what is larger than the card, and such a charge would crowd out others.
     let granted = store.granted_size(size).filter(|_| size <= store.supply().capacity);
     let charge = charge(store, size, granted.unwrap_or(0))?;
-    match (request(), charge) {
+    match (request.serve_from_pool().map_or_else(|| request.serve_after_pool(), Ok), charge) {
         (Ok(mut allocation), Some(charge)) => {
             charge.note_peak();
             allocation.set_charge(charge);

@@ -1,14 +1,14 @@
 //! What the crate `millpond-cudarc` needs to serve the driver's allocation calls from the heap.
 //! It is no part of the public API, and changes with that crate.
 
-use super::charging::charged;
+use super::charging::serve_charged;
 use super::cuda::{bound, find_device, primary_of};
 use super::engine::allocation::Allocation;
 use super::engine::driver::{Code, RawStream};
 use super::engine::lane::Lane;
 use super::engine::ledger::Holder;
-use super::engine::queue::Queue;
-use super::engine::request;
+use super::engine::queue::{Capturer, Queue};
+use super::engine::request::LaneRequest;
 use super::engine::store::Store;
 use super::heap::PREFERS_MAPPING;
 use super::host_limit::exempt;
@@ -219,9 +219,9 @@ impl Cache {
     /// `size` is not zero, and nobody is capturing the stream.
     #[inline]
     pub fn allocate(&self, size: usize, name: &Name) -> Result<Block, DeviceError> {
-        let store = self.store;
+        let (store, lane, holder) = (self.store, &self.lane, &name.0);
         store.gpu.health()?;
-        charged(store, size, || request::allocate_from(store, &self.lane, size, &name.0)).map(Block)
+        serve_charged(LaneRequest { store, lane, size, holder, capturer: Capturer::Nobody }, Block)
     }
 }
 

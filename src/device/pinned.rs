@@ -28,7 +28,7 @@ pub struct PinnedBuffer<T> {
 impl<T: Copy> PinnedBuffer<T> {
     #[track_caller]
     fn uninit(store: &'static Store, lane: &Arc<Lane>, len: usize) -> Result<Self, DeviceError> {
-        let allocation = allocate(store, lane, size_in_bytes::<T>(len)?)?;
+        let allocation = allocate(store, lane, size_in_bytes::<T>(len)?, |allocation| allocation)?;
         let host_address =
             allocation.lane().map_or(0, |_| store.gpu.driver.host_address(allocation.start()));
         Ok(Self { allocation, host_address, len, elements: PhantomData })

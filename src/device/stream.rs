@@ -107,9 +107,16 @@ impl Stream {
         &self,
         len: usize,
     ) -> Result<DeviceBuffer<T>, DeviceError> {
-        let here = self.here()?;
-        let allocation = allocate(here.store, &here.lane, size_in_bytes::<T>(len)?)?;
-        Ok(DeviceBuffer::new(allocation, &here.lane, len))
+        // Not through `here`, whose result would be copied on the warm path.
+        let of_this_thread;
+        let lane = if self.queue.is_here() {
+            &self.lane
+        } else {
+            of_this_thread = self.store.default_lane(RawStream::PER_THREAD)?;
+            &of_this_thread
+        };
+        let buffer = |allocation| DeviceBuffer::new(allocation, lane, len);
+        allocate(self.store, lane, size_in_bytes::<T>(len)?, buffer)
     }
 
     /// Copies from the host to a buffer or view of the same length, and waits for the stream,

@@ -129,6 +129,15 @@ impl Allocation {
         self.users(lane).settle(access)
     }
 
+    /// The last of its users frees the block. In a forked child nobody does.
+    #[inline(never)]
+    fn leave_to_users(&mut self) {
+        match (self.grant.take(), self.users.take()) {
+            (Some(grant), Some(users)) if !self.store.gpu.is_forked() => users.keep(grant),
+            forked_or_empty => mem::forget(forked_or_empty),
+        }
+    }
+
     /// A block of a running capture may be reused within it, so no other stream can share it yet.
     fn refuse_unfinished_graph(&self, lane: &Arc<Lane>) -> Result<(), Code> {
         if self.store.captures.is_served_by(lane) { Err(Code::CAPTURING) } else { Ok(()) }
@@ -152,11 +161,12 @@ fn refuse_shared_capture(store: &Store, queue: &Queue) -> Result<(), Code> {
 impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
-        let Some(grant) = self.grant.take() else { return };
-        match self.users.take() {
-            users if self.store.gpu.is_forked() => mem::forget((grant, users)),
-            Some(users) => users.keep(grant),
-            None => self.store.shared.free(grant),
+        match &mut self.grant {
+            Some(grant) if self.users.get().is_none() && !self.store.gpu.is_forked() => {
+                // SAFETY: with no users it was only ever on its lane's stream. The grant ends here.
+                unsafe { self.store.shared.free(grant) }
+            }
+            _ => self.leave_to_users(),
         }
     }
 }

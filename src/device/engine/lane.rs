@@ -47,10 +47,10 @@ impl Grant {
     ///
     /// # Safety
     ///
-    /// Only work on its lane's stream may still touch it.
-    pub(super) unsafe fn release(self) {
+    /// Only work on its lane's stream may still touch it, and it is not used again.
+    pub(super) unsafe fn release(&self) {
         // SAFETY: the block goes back to the cache that granted it, and the rest is the caller's promise.
-        unsafe { self.lane.caches.of(self.tier).release(self.block) };
+        unsafe { self.lane.caches.of(self.tier).release(self.block.clone()) };
     }
 }
 
@@ -144,17 +144,15 @@ impl Lane {
         self.parent.as_deref().unwrap_or(self)
     }
 
-    /// A dropped block of just this size, with its entry in the ledger.
+    /// The start of a dropped block of just this size, and its slot in the ledger.
     #[inline]
     pub(super) fn reissue(
-        self: &Arc<Self>,
+        &self,
         (size, requested): (usize, usize),
         holder: &Holder,
-    ) -> Option<Grant> {
+    ) -> Option<(usize, usize)> {
         let take = || self.pool.take(size..=size, 1).map(|block| block.addr.get());
-        let (start, slot) = self.ledger.reissue((size, requested), holder, take)?;
-        let (lane, tier) = (Arc::clone(self), Tier::of(size));
-        Some(Grant { lane, tier, block: start..start + size, slot, charge: None })
+        self.ledger.reissue((size, requested), holder, take)
     }
 
     /// Lets the pooled blocks of this tier, and any larger ones, merge in the caches.

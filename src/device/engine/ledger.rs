@@ -1,6 +1,6 @@
 //! Who has which block of one stream.
 
-use super::cache::Tier;
+use super::cache::{Span, Tier};
 use super::chain::Chain;
 use super::lock::Lock;
 use super::temporaries::Temporaries;
@@ -52,11 +52,11 @@ pub(super) struct Ledger {
 
 impl Ledger {
     /// Returns the entry's slot.
-    pub(super) fn add(&self, entry: Entry) -> usize {
+    pub(super) fn add(&self, block: Span, requested: usize, holder: &Holder) -> usize {
         loop {
             let mut slots = self.slots.lock_without_allocating();
             if let Some(slot) = slots.vacant.pop() {
-                self.fill(&mut slots, slot, entry);
+                self.fill(&mut slots, slot, block, requested, holder);
                 return slot;
             }
             drop(slots);
@@ -82,17 +82,20 @@ impl Ledger {
         let start =
             (Tier::of(size) == Tier::Small || slots.temporaries.may_reuse()).then(take)??;
         slots.vacant.pop();
-        self.fill(slots, slot, Entry { start, size, requested, holder: holder.clone() });
+        self.fill(slots, slot, start..start + size, requested, holder);
         Some((start, slot))
     }
 
     #[inline(always)]
-    fn fill(&self, slots: &mut Slots, slot: usize, entry: Entry) {
-        if Tier::of(entry.size) == Tier::Large {
-            slots.temporaries.note_grant(entry.start);
+    fn fill(&self, slots: &mut Slots, slot: usize, block: Span, requested: usize, holder: &Holder) {
+        let (start, size) = (block.start, block.end - block.start);
+        if Tier::of(size) == Tier::Large {
+            slots.temporaries.note_grant(start);
         }
-        self.account.add(entry.size);
-        slots.entries[slot] = Some(entry);
+        self.account.add(size);
+        // The slot is vacant. With no old entry to drop, the new one is made in place.
+        let new = || Entry { start, size, requested, holder: holder.clone() };
+        slots.entries[slot].get_or_insert_with(new);
     }
 
     /// Returns whether the block is of a kind that the pool may keep.

@@ -115,7 +115,7 @@ impl Pending {
         };
         for (grant, _) in blocks.extract_if(.., is_over) {
             self.bytes.fetch_sub(grant.block.len(), Relaxed);
-            // SAFETY: every other stream's work on the block has run.
+            // SAFETY: every other stream's work on the block has run, and the grant ends here.
             unsafe { grant.release() };
         }
         // The oldest stay first, as they will be the first to finish.

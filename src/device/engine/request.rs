@@ -17,23 +17,41 @@ fn refused(code: Code) -> Refusal {
     Refusal { error: backend_error(code), waited: Duration::ZERO }
 }
 
-/// Grants `size` bytes for use on the stream of `lane`, which is the calling thread's.
-#[inline]
-pub(crate) fn allocate(
-    store: &'static Store,
-    lane: &Arc<Lane>,
-    size: usize,
-    holder: &Holder,
-) -> Result<Allocation, Refusal> {
-    store.gpu.health().map_err(refused)?;
-    if size == 0 {
-        return Ok(Allocation::new(store, None));
+/// Asks for `size` bytes, for use on the stream of `lane`, which is the calling thread's.
+#[derive(Clone, Copy)]
+pub(crate) struct LaneRequest<'a> {
+    pub(crate) store: &'static Store,
+    pub(crate) lane: &'a Arc<Lane>,
+    pub(crate) size: usize,
+    pub(crate) holder: &'a Holder,
+    /// Who is capturing the stream. To find that out can take a driver call, so it is done once.
+    pub(crate) capturer: Capturer,
+}
+
+impl LaneRequest<'_> {
+    /// Tries only the lane's pool.
+    #[inline]
+    pub(crate) fn serve_from_pool(self) -> Option<Allocation> {
+        let Self { store, lane, size, holder, capturer } = self;
+        if size == 0 || capturer != Capturer::Nobody {
+            return None;
+        }
+        let granted = store.granted_size(size)?;
+        let (start, slot) = lane.reissue((granted, size), holder)?;
+        let block = start..start + granted;
+        let grant = store.shared.grant_entered(lane, Tier::of(granted), block, size, slot);
+        Some(Allocation::new(store, Some(grant)))
     }
-    let Some(queue) = &lane.queue else { return allocate_from(store, lane, size, holder) };
-    match queue.capturer().map_err(refused)? {
-        Capturer::Nobody => allocate_from(store, lane, size, holder),
-        Capturer::Heap => allocate_in_capture(store, queue, size, holder),
-        Capturer::Other => Err(refused(Code::CAPTURING)),
+
+    /// For a request that the pool did not serve.
+    pub(crate) fn serve_after_pool(self) -> Result<Allocation, Refusal> {
+        let Self { store, lane, size, holder, capturer } = self;
+        match (capturer, &lane.queue) {
+            _ if size == 0 => Ok(Allocation::new(store, None)),
+            (Capturer::Nobody, _) => allocate_from_caches(store, lane, size, holder),
+            (Capturer::Heap, Some(queue)) => allocate_in_capture(store, queue, size, holder),
+            _ => Err(refused(Code::CAPTURING)),
+        }
     }
 }
 
@@ -50,24 +68,6 @@ fn allocate_in_capture(
     Ok(allocation)
 }
 
-/// Like `allocate`, for a size that is not zero and a stream that nobody is capturing.
-#[inline]
-pub(crate) fn allocate_from(
-    store: &'static Store,
-    lane: &Arc<Lane>,
-    size: usize,
-    holder: &Holder,
-) -> Result<Allocation, Refusal> {
-    match store.granted_size(size).and_then(|granted| lane.reissue((granted, size), holder)) {
-        Some(grant) => {
-            store.shared.note_grant(&grant, size);
-            Ok(Allocation::new(store, Some(grant)))
-        }
-        None => allocate_from_caches(store, lane, size, holder),
-    }
-}
-
-#[inline(never)]
 fn allocate_from_caches(
     store: &'static Store,
     lane: &Arc<Lane>,

@@ -2,7 +2,7 @@
 
 use super::cache::{Span, Tier};
 use super::lane::{Grant, Lane};
-use super::ledger::{Entry, Holder};
+use super::ledger::Holder;
 use super::pending::{Pending, Use};
 use super::supply::Supply;
 use crate::accounts::Timeline;
@@ -58,18 +58,22 @@ impl Shared {
         requested: usize,
         holder: &Holder,
     ) -> Grant {
-        let (start, size, holder) = (block.start, block.len(), holder.clone());
-        let slot = lane.ledger.add(Entry { start, size, requested, holder });
-        let grant = Grant { lane: Arc::clone(lane), tier, block, slot, charge: None };
-        self.note_grant(&grant, requested);
-        grant
+        let slot = lane.ledger.add(block.clone(), requested, holder);
+        self.grant_entered(lane, tier, block, requested, slot)
     }
 
-    /// Call for every block that is handed out, once it is in its ledger.
-    #[inline]
-    pub(super) fn note_grant(&self, grant: &Grant, requested: usize) {
-        self.tracker.note_grant(grant.block.start, requested, grant.block.len());
-        let (account, supply) = (grant.lane.account(), self.supply());
+    /// Like `grant`, for a block that has its `slot` in the ledger already.
+    #[inline(always)]
+    pub(super) fn grant_entered(
+        &self,
+        lane: &Arc<Lane>,
+        tier: Tier,
+        block: Span,
+        requested: usize,
+        slot: usize,
+    ) -> Grant {
+        self.tracker.note_grant(block.start, requested, block.len());
+        let (account, supply) = (lane.account(), self.supply());
         let is_due = supply.totals.note_growth(account)
             || account.lifetime_allocs().is_multiple_of(ALLOCATIONS_PER_POINT);
         if is_due {
@@ -78,22 +82,27 @@ impl Shared {
         // ORDERING: Relaxed. It only says when to look.
         let drift = account.in_use().abs_diff(account.watched.load(Relaxed));
         // A large block that comes and goes shows no drift, since a free does not look.
-        let drift = drift.max(grant.block.len());
+        let drift = drift.max(block.len());
         if is_due || supply.limited.limit().is_some_and(|limit| drift > limit / WATCHES_PER_LIMIT) {
             account.watched.store(account.in_use(), Relaxed);
             self.retry.watch_use();
         }
+        Grant { lane: Arc::clone(lane), tier, block, slot, charge: None }
     }
 
-    /// Takes back a block that only work on its lane's stream may still touch.
+    /// Takes back a block. The grant is borrowed, since to move it out of a buffer is slow.
+    ///
+    /// # Safety
+    ///
+    /// Only work on its lane's stream may still touch the block, and the grant is dropped next.
     #[inline]
-    pub(super) fn free(&self, mut grant: Grant) {
+    pub(super) unsafe fn free(&self, grant: &mut Grant) {
         if grant.charge.is_some() {
-            credit(&mut grant);
+            credit(grant);
         }
         self.tracker.note_release(grant.block.start);
         let may_keep = grant.lane.ledger.remove(grant.slot);
-        // SAFETY: no other stream's work on the block is unordered with the lane's.
+        // SAFETY: the caller's promise.
         unsafe {
             if !(may_keep && grant.leave_in_pool()) {
                 self.note_large_change(&grant.lane, grant.tier);
@@ -106,7 +115,8 @@ impl Shared {
     /// Takes back a block that has `uses` on other streams than its lane's.
     pub(super) fn free_after(&self, mut grant: Grant, uses: Vec<Use>) {
         if uses.is_empty() {
-            return self.free(grant);
+            // SAFETY: no other stream has work on the block, and the grant ends here.
+            return unsafe { self.free(&mut grant) };
         }
         self.tracker.note_release(grant.block.start);
         credit(&mut grant);

@@ -17,6 +17,7 @@ pub(crate) const LARGEST_SMALL: usize = MIB;
 /// Device addresses.
 pub(crate) type Span = Range<usize>;
 
+#[inline]
 pub(crate) fn block_at(span: &Span) -> Block<Device> {
     Block::new(Addr::new(span.start), span.len())
 }
@@ -25,6 +26,8 @@ pub(super) fn span_of(block: Block<Device>) -> Span {
     block.addr.get()..block.addr.get() + block.size
 }
 
+// A whole word, so that a buffer has no padding and is copied word by word.
+#[repr(usize)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Tier {
     Small,
