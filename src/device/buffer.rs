@@ -6,7 +6,6 @@ use super::engine::allocation::Allocation;
 use super::engine::driver::ALIGN;
 use super::engine::lane::Lane;
 use super::engine::ledger::Holder;
-use super::engine::queue::Capturer;
 use super::engine::request::LaneRequest;
 use super::engine::store::Store;
 use std::fmt;
@@ -36,13 +35,8 @@ pub(super) fn allocate<T>(
     size: usize,
     wrap: impl FnOnce(Allocation) -> T,
 ) -> Result<T, DeviceError> {
-    let holder = &Holder::Site(Location::caller());
-    store.gpu.health()?;
-    let capturer = match &lane.queue {
-        Some(queue) if size != 0 => queue.capturer()?,
-        _ => Capturer::Nobody,
-    };
-    serve_charged(LaneRequest { store, lane, size, holder, capturer }, wrap)
+    let holder = Holder::Site(Location::caller());
+    serve_charged(LaneRequest::new(store, lane, size, &holder)?, wrap)
 }
 
 /// Elements of `T` on the card, aligned to 512 bytes. Made by a [`Stream`](super::Stream).

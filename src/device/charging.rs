@@ -38,7 +38,7 @@ fn serve_in_budget(request: LaneRequest<'_>) -> Result<Allocation, DeviceError> 
     // The heap refuses what is larger than the card, and such a charge would crowd out others.
     let granted = store.granted_size(size).filter(|_| size <= store.supply().capacity);
     let charge = charge(store, size, granted.unwrap_or(0))?;
-    match (request.serve_from_pool().map_or_else(|| request.serve_after_pool(), Ok), charge) {
+    match (request.serve(), charge) {
         (Ok(mut allocation), Some(charge)) => {
             charge.note_peak();
             allocation.set_charge(charge);

@@ -8,7 +8,7 @@ use crate::device::engine::driver::{Access, Driver};
 use crate::device::engine::gpu::Gpu;
 use crate::device::engine::lane::Lane;
 use crate::device::engine::ledger::Holder;
-use crate::device::engine::request::allocate;
+use crate::device::engine::request::LaneRequest;
 use crate::device::engine::store::Store;
 use crate::device::sim::SimDriver;
 use crate::sys::sync::UnsafeCell;
@@ -61,9 +61,13 @@ impl Card {
         self.driver.note_use(queue.raw, buffer.start()..buffer.start() + SIZE, Access::Write);
     }
 
+    fn allocate(self, lane: &Arc<Lane>, size: usize) -> Allocation {
+        let holder = Holder::Site(Location::caller());
+        LaneRequest::new(self.store, lane, size, &holder).unwrap().serve().expect("it is refused")
+    }
+
     fn written(self, lane: &Arc<Lane>) -> Allocation {
-        let buffer = allocate(self.store, lane, SIZE, &Holder::Site(Location::caller()))
-            .expect("it is refused");
+        let buffer = self.allocate(lane, SIZE);
         self.write(&buffer, lane);
         buffer
     }
@@ -129,11 +133,11 @@ pub(super) fn end_of_a_graph_against_trim() {
 pub(super) fn stitching_against_trim() {
     explore(2, || {
         Card::with_backing(Backing::Mapped, 3, |card| {
-            let (lane, holder) = (card.stream(), Holder::Site(Location::caller()));
+            let lane = card.stream();
             let [first, _between, last] = [(); 3].map(|()| card.written(&lane));
             drop((first, last));
             let request = || {
-                let double = allocate(card.store, &lane, 2 * SIZE, &holder).expect("it is refused");
+                let double = card.allocate(&lane, 2 * SIZE);
                 card.write(&double, &lane);
             };
             both(|| card.store.trim(), request);

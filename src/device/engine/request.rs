@@ -28,7 +28,26 @@ pub(crate) struct LaneRequest<'a> {
     pub(crate) capturer: Capturer,
 }
 
-impl LaneRequest<'_> {
+impl<'a> LaneRequest<'a> {
+    #[inline]
+    pub(crate) fn new(
+        store: &'static Store,
+        lane: &'a Arc<Lane>,
+        size: usize,
+        holder: &'a Holder,
+    ) -> Result<Self, Code> {
+        store.gpu.health()?;
+        let capturer = match &lane.queue {
+            Some(queue) if size != 0 => queue.capturer()?,
+            _ => Capturer::Nobody,
+        };
+        Ok(Self { store, lane, size, holder, capturer })
+    }
+
+    pub(crate) fn serve(self) -> Result<Allocation, Refusal> {
+        self.serve_from_pool().map_or_else(|| self.serve_after_pool(), Ok)
+    }
+
     /// Tries only the lane's pool.
     #[inline]
     pub(crate) fn serve_from_pool(self) -> Option<Allocation> {
