@@ -35,8 +35,8 @@ pub(super) fn allocate<T>(
     size: usize,
     wrap: impl FnOnce(Allocation) -> T,
 ) -> Result<T, DeviceError> {
-    let holder = Holder::Site(Location::caller());
-    serve_charged(LaneRequest::new(store, lane, size, &holder)?, wrap)
+    let holder = &Holder::Site(Location::caller());
+    serve_charged(LaneRequest { store, lane, size, holder, may_be_captured: true }, wrap)
 }
 
 /// Elements of `T` on the card, aligned to 512 bytes. Made by a [`Stream`](super::Stream).

@@ -4,6 +4,7 @@ use super::DeviceError;
 use super::balances::Charge;
 use super::engine::allocation::Allocation;
 use super::engine::driver::Memory;
+use super::engine::queue::Capturer;
 use super::engine::request::LaneRequest;
 use super::engine::store::Store;
 use crate::accounts::budgets::{ROOT, current};
@@ -20,16 +21,20 @@ pub(super) fn serve_charged<T>(
     if current::id() != ROOT {
         return serve_in_budget(request).map(wrap);
     }
-    match request.serve_from_pool() {
+    let capturer = request.capturer()?;
+    match request.serve_from_pool(capturer) {
         Some(allocation) => Ok(wrap(allocation)),
-        None => serve_after_pool(request).map(wrap),
+        None => serve_after_pool(request, capturer).map(wrap),
     }
 }
 
 #[inline(never)]
-fn serve_after_pool(request: LaneRequest<'_>) -> Result<Allocation, DeviceError> {
+fn serve_after_pool(
+    request: LaneRequest<'_>,
+    capturer: Capturer,
+) -> Result<Allocation, DeviceError> {
     let refused = |refusal| DeviceError::refused(request.store, request.size, refusal);
-    request.serve_after_pool().map_err(refused)
+    request.serve_after_pool(capturer).map_err(refused)
 }
 
 #[inline(never)]

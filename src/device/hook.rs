@@ -7,7 +7,7 @@ use super::engine::allocation::Allocation;
 use super::engine::driver::{Code, RawStream};
 use super::engine::lane::Lane;
 use super::engine::ledger::Holder;
-use super::engine::queue::{Capturer, Queue};
+use super::engine::queue::Queue;
 use super::engine::request::LaneRequest;
 use super::engine::store::Store;
 use super::heap::PREFERS_MAPPING;
@@ -220,8 +220,7 @@ impl Cache {
     #[inline]
     pub fn allocate(&self, size: usize, name: &Name) -> Result<Block, DeviceError> {
         let (store, lane, holder) = (self.store, &self.lane, &name.0);
-        store.gpu.health()?;
-        serve_charged(LaneRequest { store, lane, size, holder, capturer: Capturer::Nobody }, Block)
+        serve_charged(LaneRequest { store, lane, size, holder, may_be_captured: false }, Block)
     }
 }
 

@@ -62,8 +62,9 @@ impl Card {
     }
 
     fn allocate(self, lane: &Arc<Lane>, size: usize) -> Allocation {
-        let holder = Holder::Site(Location::caller());
-        LaneRequest::new(self.store, lane, size, &holder).unwrap().serve().expect("it is refused")
+        let (store, holder) = (self.store, &Holder::Site(Location::caller()));
+        let request = LaneRequest { store, lane, size, holder, may_be_captured: true };
+        request.serve().expect("it is refused")
     }
 
     fn written(self, lane: &Arc<Lane>) -> Allocation {

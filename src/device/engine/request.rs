@@ -24,34 +24,30 @@ pub(crate) struct LaneRequest<'a> {
     pub(crate) lane: &'a Arc<Lane>,
     pub(crate) size: usize,
     pub(crate) holder: &'a Holder,
-    /// Who is capturing the stream. To find that out can take a driver call, so it is done once.
-    pub(crate) capturer: Capturer,
+    /// False if the caller knows that nobody is capturing the stream.
+    pub(crate) may_be_captured: bool,
 }
 
-impl<'a> LaneRequest<'a> {
-    #[inline]
-    pub(crate) fn new(
-        store: &'static Store,
-        lane: &'a Arc<Lane>,
-        size: usize,
-        holder: &'a Holder,
-    ) -> Result<Self, Code> {
-        store.gpu.health()?;
-        let capturer = match &lane.queue {
-            Some(queue) if size != 0 => queue.capturer()?,
-            _ => Capturer::Nobody,
-        };
-        Ok(Self { store, lane, size, holder, capturer })
+impl LaneRequest<'_> {
+    pub(crate) fn serve(self) -> Result<Allocation, Refusal> {
+        let capturer = self.capturer().map_err(refused)?;
+        self.serve_from_pool(capturer).map_or_else(|| self.serve_after_pool(capturer), Ok)
     }
 
-    pub(crate) fn serve(self) -> Result<Allocation, Refusal> {
-        self.serve_from_pool().map_or_else(|| self.serve_after_pool(), Ok)
+    /// The first step of `serve`. It can take a driver call, so the later steps share its answer.
+    #[inline]
+    pub(crate) fn capturer(self) -> Result<Capturer, Code> {
+        self.store.gpu.health()?;
+        match &self.lane.queue {
+            Some(queue) if self.may_be_captured && self.size != 0 => queue.capturer(),
+            _ => Ok(Capturer::Nobody),
+        }
     }
 
     /// Tries only the lane's pool.
     #[inline]
-    pub(crate) fn serve_from_pool(self) -> Option<Allocation> {
-        let Self { store, lane, size, holder, capturer } = self;
+    pub(crate) fn serve_from_pool(self, capturer: Capturer) -> Option<Allocation> {
+        let Self { store, lane, size, holder, .. } = self;
         if size == 0 || capturer != Capturer::Nobody {
             return None;
         }
@@ -63,8 +59,8 @@ impl<'a> LaneRequest<'a> {
     }
 
     /// For a request that the pool did not serve.
-    pub(crate) fn serve_after_pool(self) -> Result<Allocation, Refusal> {
-        let Self { store, lane, size, holder, capturer } = self;
+    pub(crate) fn serve_after_pool(self, capturer: Capturer) -> Result<Allocation, Refusal> {
+        let Self { store, lane, size, holder, .. } = self;
         match (capturer, &lane.queue) {
             _ if size == 0 => Ok(Allocation::new(store, None)),
             (Capturer::Nobody, _) => allocate_from_caches(store, lane, size, holder),
